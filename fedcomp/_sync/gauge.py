@@ -54,7 +54,7 @@ class Gauge:
         """Take in one tensor of a reply, which was decoded onto ``exact``."""
         if version is not self._version:
             self.close_round()
-            self._version, self._stride = version, stride_for(sum(x.size for x in exact.values()))
+            self._version, self._stride = version, stride_for(exact.values())
 
         def beyond_exact(x: Array) -> Array:
             found, base = (side.reshape(-1)[:: self._stride] for side in (x, exact[name]))

@@ -56,7 +56,7 @@ class Policy:
         if not moved:
             return
         sizes = [x.size for x, _ in moved.values()]
-        self._largest_size, stride = max(sizes), rates.stride_for(sum(sizes))
+        self._largest_size, stride = max(sizes), rates.stride_for([x for x, _ in moved.values()])
         samples = [
             x.reshape(-1)[::stride].astype(float) - before.reshape(-1)[::stride].astype(float)
             for x, before in moved.values()

@@ -1,7 +1,8 @@
 """Estimates of what rounding to a step costs, in bits and in noise."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -12,9 +13,14 @@ _SAMPLE = 2**16
 _FARTHEST = 100
 
 
-def stride_for(values: int) -> int:
-    """Return the stride of a sample. An odd one visits every column of most matrices."""
-    return values // _SAMPLE | 1
+def stride_for(arrays: Collection[Array]) -> int:
+    """Return the stride of a sample that visits every column of these tensors.
+
+    One that divides a row would see, say, one corner of each 3x3 kernel, which may not train.
+    """
+    rows = {math.prod(x.shape[1:]) for x in arrays if x.size}
+    least = sum(x.size for x in arrays) // _SAMPLE | 1
+    return next(n for n in itertools.count(least, 2) if all(math.gcd(n, row) == 1 for row in rows))
 
 
 def ordinary(samples: Sequence[Array]) -> list[bool]:

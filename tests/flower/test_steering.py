@@ -91,6 +91,19 @@ def test_statistics_that_move_far_do_not_coarsen_the_weights(preset):
     assert gap(swing=10) < 2 * gap(swing=1e-4)
 
 
+def test_kernels_that_train_only_at_their_centre_are_sampled_fairly():
+    """A 3x3 convolution does so on a 1x1 feature map. At this size, a plain stride is 9."""
+
+    def train(model, client, call):
+        x = model[WEIGHT] * np.float32(1 - 3e-5)
+        x[..., 1, 1] += normal(250, 250, seed=[call, client], scale=0.002)
+        return {WEIGHT: x}
+
+    lab = Lab(train)
+    lab.run({WEIGHT: normal(250, 250, 3, 3, scale=0.1)}, 3)
+    assert 32 * (last := lab.strategy.traffic.rounds[-1]).bytes_down / last.float32_down < 1.3
+
+
 def trained_looking():
     return {WEIGHT: normal(200, 250, scale=0.1) * np.exp(normal(200, 1, seed=1, scale=0.2))}
 
