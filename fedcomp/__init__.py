@@ -11,18 +11,22 @@ from ._compressors.base import Compressed, Compressor, from_spec
 from ._compressors.sparse import RandomSparse, SparseCompressor, TopkSparse
 from ._payload import Payload, decode, encode
 from ._spec import register
+from ._summation import decode_sum
 from ._transfer import plot_transfer
 from ._wire.fields import PayloadError
 
 if TYPE_CHECKING:
     from fedcomp_client.mod import compression_mod, compression_mod_with
+    from fedcomp_client.secure import secure_mod
     from fedcomp_client.state_dicts import from_state_dict, to_state_dict
     from fedcomp_server.grid import CompressedGrid
+    from fedcomp_server.secure import CompressedSecAgg
     from fedcomp_server.strategy import CompressedStrategy
 
 __all__ = [
     "Compressed",
     "CompressedGrid",
+    "CompressedSecAgg",
     "CompressedStrategy",
     "Compressor",
     "Payload",
@@ -33,20 +37,24 @@ __all__ = [
     "compression_mod",
     "compression_mod_with",
     "decode",
+    "decode_sum",
     "encode",
     "from_spec",
     "from_state_dict",
     "plot_transfer",
     "register",
+    "secure_mod",
     "to_state_dict",
 ]
 
 _LAZY = {
     "CompressedGrid": "fedcomp_server.grid",
+    "CompressedSecAgg": "fedcomp_server.secure",
     "CompressedStrategy": "fedcomp_server.strategy",
     "compression_mod": "fedcomp_client.mod",
     "compression_mod_with": "fedcomp_client.mod",
     "from_state_dict": "fedcomp_client.state_dicts",
+    "secure_mod": "fedcomp_client.secure",
     "to_state_dict": "fedcomp_client.state_dicts",
 }
 

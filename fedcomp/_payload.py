@@ -41,7 +41,7 @@ def encode(
     headers = [[name, *Form.of(x).write(), 0] for name, x in model.items()]
     overhead = len(seal(Kind.TENSORS, [[spec], []])) + packed_length(headers)
     distinct = {name: x for name, x in model.items() if name not in ties}
-    done = compressor._compress_model(distinct, Job.start(seed, state, overhead=overhead))
+    done = compressor._compress_model(distinct, Job.start(seed, state, model, overhead=overhead))
     methods, position = Methods(), {name: i for i, name in enumerate(model)}
     for header, name in zip(headers, model, strict=True):
         header[-1] = position[ties[name]] if name in ties else methods.write(done[name])

@@ -35,6 +35,9 @@ SPECS = [
     "sm3(0, signed=false)",
     "eden(8)",
     "rules(when(rank(2), nf4), otherwise=terngrad)",
+    "max_norm([2, 4, 8], coder=entropy)",
+    "max_norm(3, k=50, rescale=true, coder=lanes, clients=100)",
+    "feedback(inner=max_norm(4, norm=2.5, k=40, key=7, round=9))",
     "mean_sign(gain=0.5)",
 ]
 

@@ -1,21 +1,23 @@
 """The client mod."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from flwr.app import Context, Error, Message, RecordDict
-from flwr.common.constant import ErrorCode
+from flwr.app import Context, Message, RecordDict
 
+from fedcomp._compressors.accord import Accord, Proposal
 from fedcomp._compressors.base import Job, from_spec
 from fedcomp._sync import caps
 from fedcomp._sync.checkpoints import Checkpoint
-from fedcomp._sync.download import Download, Terms, read_download, write_miss
+from fedcomp._sync.download import Download, read_download, write_miss
+from fedcomp._sync.proposals import Ask, write_proposal
 from fedcomp._sync.upload import write_upload
+from fedcomp._tensors import Tensor
 from fedcomp._wire.envelope import fingerprint
 from fedcomp._wire.fields import PayloadError
 
-from . import records, state
+from . import held, records, state
 
 CAP_KEY = "fedcomp-max-upload-bytes"
 
@@ -65,32 +67,45 @@ def _handle(
             for key, data in payloads.items()
         }
     except PayloadError as error:
-        held = {key: memory.digest for key, memory in memories.items()}
+        digests = {key: memory.digest for key, memory in memories.items()}
         try:
-            miss = write_miss(held, checkpoint, str(error))
+            miss = write_miss(digests, checkpoint, str(error))
         except Exception as failure:
-            return _refusal(message, f"this client's checkpoint could not be loaded: {failure!r}")
+            return records.refusal(
+                message, f"this client's checkpoint could not be loaded: {failure!r}"
+            )
         return Message(records.miss_content(miss, message.content), reply_to=message)
     try:  # Fail before training rather than after.
         cap = _cap(context, downloads)
         for download in downloads.values():
             from_spec(download.terms.uplink or "raw")
+            _accord(download)
     except ValueError as error:
-        return _refusal(message, f"this client cannot use its settings: {error}")
+        return records.refusal(message, f"this client cannot use its settings: {error}")
 
-    if downloads:
-        models = {key: records.from_version(d.version) for key, d in downloads.items()}
-        message.content = records.replaced(message.content, models)
     node_id = message.metadata.dst_node_id
-    reply = call_next(message, context)
+    stage = next((d.terms.stage for d in downloads.values() if d.terms.stage), None)
+    if stage and stage.resumes:
+        if (content := held.recall(context, downloads)) is None:
+            return records.refusal(message, "the update that this client was holding has been lost")
+        reply = Message(content, reply_to=message)
+    else:
+        if downloads:
+            models = {key: records.from_version(d.version) for key, d in downloads.items()}
+            message.content = records.replaced(message.content, models)
+        reply = call_next(message, context)
     if reply.has_error() or not (downloads or cap):
         return reply
 
+    if stage and (stage.ask == Ask.UPLOAD or not stage.resumes):
+        for key in downloads:
+            held.release(context, key)
+    if stage and stage.ask != Ask.UPLOAD and not stage.resumes:
+        for _, sent, arrays in _answers(reply.content, downloads):
+            held.keep(context, sent, downloads[sent].terms.nonce, arrays)
+
     def write(squeeze: float) -> tuple[tuple[RecordDict, dict[str, state.Memory]], int]:
-        after = {
-            key: state.Memory(download.version, _residuals(memories[key], download.terms))
-            for key, download in downloads.items()
-        }
+        after = {key: _after(memories[key], download) for key, download in downloads.items()}
         content = _compress(reply.content, downloads, after, node_id, squeeze)
         size = sum(map(records.serialised_bytes, content.array_records.values())) if cap else 0
         return (content, after), size
@@ -98,7 +113,7 @@ def _handle(
     try:
         reply.content, memories = caps.fit(write, cap)
     except caps.CapError as error:
-        return _refusal(message, str(error))
+        return records.refusal(message, str(error))
     for key, memory in memories.items():
         state.save(context, records.channel(key), memory)
     return reply
@@ -111,16 +126,24 @@ def _cap(context: Context, downloads: Mapping[str, Download]) -> int | None:
     return min(found, default=None)
 
 
-def _residuals(memory: state.Memory, terms: Terms) -> dict[int | None, state.Residuals]:
-    """Start from the residuals of the last upload that arrived, whatever has been saved since."""
-    if terms.uplink is None:
-        return memory.residuals
-    owed = memory.residuals.get(terms.received, {})
-    return {terms.received: owed, terms.nonce: dict(owed)}
+def _after(memory: state.Memory, download: Download) -> state.Memory:
+    memory, terms = state.Memory(download.version, memory.residuals), download.terms
+    return memory if terms.uplink is None else memory.branch(terms.received, terms.nonce)
 
 
-def _refusal(message: Message, reason: str) -> Message:
-    return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, f"fedcomp: {reason}"), reply_to=message)
+def _accord(download: Download) -> Accord | None:
+    return download.terms.stage.accord(download.version) if download.terms.stage else None
+
+
+def _answers(
+    content: RecordDict, downloads: Mapping[str, Download]
+) -> Iterator[tuple[str, str, dict[str, Tensor]]]:
+    """Yield each record to compress: its key, the key of the one it answers, and its arrays."""
+    for key, record in content.array_records.items():
+        sent = records.counterpart(key, downloads, content)
+        is_wanted = sent is not None and downloads[sent].terms.uplink is not None
+        if sent is not None and is_wanted and (arrays := records.to_arrays(record, live=True)):
+            yield key, sent, arrays
 
 
 def _compress(
@@ -131,18 +154,17 @@ def _compress(
     squeeze: float,
 ) -> RecordDict:
     packed = {}
-    for key, record in content.array_records.items():
-        sent = records.counterpart(key, downloads, content)
-        if sent is None or (uplink := downloads[sent].terms.uplink) is None:
-            continue
-        if (arrays := records.to_arrays(record, live=True)) is None:
-            continue
-        version = downloads[sent].version
-        residuals = memories[sent].residuals[downloads[sent].terms.nonce]
+    for key, sent, arrays in _answers(content, downloads):
+        version, terms = downloads[sent].version, downloads[sent].terms
+        residuals = memories[sent].residuals[terms.nonce]
         names = arrays.keys() | version.keys()
         for slot in [slot for slot in residuals if slot.partition("\0")[0] not in names]:
             del residuals[slot]
-        seed = int.from_bytes(fingerprint(downloads[sent].terms.nonce, node_id, key))
-        job = Job(seed, residuals, squeeze=squeeze)
-        packed[key] = records.pack(write_upload(arrays, version, from_spec(uplink), job))
+        seed = int.from_bytes(fingerprint(terms.nonce, node_id, key))
+        job = Job.start(seed, residuals, arrays, squeeze=squeeze, accord=_accord(downloads[sent]))
+        data = write_upload(arrays, version, from_spec(terms.uplink or "raw"), job)
+        if job.accord and terms.stage and terms.stage.ask != Ask.UPLOAD:
+            own = job.accord.own
+            data = write_proposal(own if terms.stage.ask == Ask.MASKS else Proposal(own.norm))
+        packed[key] = records.pack(data)
     return records.replaced(content, packed)

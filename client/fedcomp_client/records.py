@@ -6,7 +6,17 @@ import math
 from collections.abc import Collection, Mapping
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, MessageType, MetricRecord, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
+from flwr.common.constant import ErrorCode
 
 from fedcomp import _tensors as tensors
 from fedcomp._sync.lattice import EXACT, Held, Version
@@ -46,20 +56,37 @@ def payloads(content: RecordDict) -> dict[str, bytes]:
 
 
 def miss_content(miss: bytes, answering: RecordDict | None) -> RecordDict:
-    """Return a reply that holds a miss. A legacy server reads only what looks like a result."""
+    """Return a reply that holds a miss."""
     sent = [key for key in answering or () if key in LEGACY_KEYS.values()]
     if not sent:
         return RecordDict({MISS_KEY: pack(miss, MISS_KEY)})
-    result = sent[0].replace("ins.parameters", "res")
+    return _legacy_result(sent[0], ArrayRecord(), miss)
+
+
+def answer(records: Mapping[str, ArrayRecord]) -> RecordDict:
+    """Return a reply that holds only these records, each under the key of the one it answers."""
+    if (key := LEGACY_KEYS[MessageType.TRAIN]) in records:
+        return _legacy_result(key, records[key], None)
+    return RecordDict(dict(records))
+
+
+def _legacy_result(sent: str, record: ArrayRecord, miss: bytes | None) -> RecordDict:
+    """A legacy server reads only what looks like a result."""
+    result = sent.replace("ins.parameters", "res")
+    code, message = (_NOT_DONE, "fedcomp: send again") if miss else (0, "")
     return RecordDict(
         {
-            f"{result}.metrics": ConfigRecord({MISS_KEY: miss}),
-            f"{result}.status": ConfigRecord({"code": _NOT_DONE, "message": "fedcomp: send again"}),
+            f"{result}.metrics": ConfigRecord({MISS_KEY: miss} if miss else {}),
+            f"{result}.status": ConfigRecord({"code": code, "message": message}),
             f"{result}.num_examples": MetricRecord({"num_examples": 0}),
             f"{result}.loss": MetricRecord({"loss": 0.0}),
-            f"{result}.parameters": ArrayRecord(),
+            f"{result}.parameters": record,
         }
     )
+
+
+def refusal(message: Message, reason: str) -> Message:
+    return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, f"fedcomp: {reason}"), reply_to=message)
 
 
 def miss_in(content: RecordDict) -> bytes | None:

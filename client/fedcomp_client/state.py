@@ -39,6 +39,11 @@ class Memory:
     def digest(self) -> bytes | None:
         return digest_of(self.version) if self.version else None
 
+    def branch(self, received: int | None, nonce: int) -> "Memory":
+        """Start from the residuals of the last upload that arrived, whatever was saved since."""
+        owed = self.residuals.get(received, {})
+        return Memory(self.version, {received: owed, nonce: dict(owed)})
+
 
 def load(context: Context, key: str) -> Memory:
     """Return what is remembered of a record. Damaged state is dropped; the server sends again."""
@@ -90,6 +95,15 @@ def save(context: Context, key: str, memory: Memory) -> None:
             )
     if token:
         spill.remove(token)
+
+
+def forget(context: Context, prefix: str) -> None:
+    """Remove what is remembered under every key with this start."""
+    record = context.state.get(_KEY)
+    if isinstance(record, ConfigRecord):
+        for key in [key for key in record if key.startswith(prefix)]:
+            if spill.is_token(stored := record.pop(key)):
+                spill.remove(str(stored))
 
 
 def _write(memory: Memory, run_id: int) -> bytes:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedcomp_simulations.catalog import SCHEDULES, WITHOUT_FASHION
 
+from .._sync.settings import Settings
 from . import workloads
 from .errors import UsageError, check_plot_path, positive
 
@@ -16,7 +17,12 @@ _METHODS = "balanced", "max", "topk", "qsgd", "nf4", "eden", "nncodec"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--workloads", choices=SCHEDULES, nargs="+", default=["silo"], help="default: silo")
-    add("--methods", nargs="+", default=_METHODS, help=f"default: {' '.join(_METHODS)}")
+    add(
+        "--methods",
+        nargs="+",
+        default=_METHODS,
+        help=f"default: {' '.join(_METHODS)}; or secagg-balanced, secagg-max, an uplink's spec",
+    )
     add("--seeds", type=int, nargs="+", default=[0], help="default: 0")
     add("--jobs", type=positive, default=os.cpu_count() or 1, help="default: one for each core")
     workloads.add_arguments(parser)
@@ -38,14 +44,22 @@ def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from fedcomp_simulations import curves, fashion_data
-    from fedcomp_simulations.methods import METHODS, PLAIN
+    from fedcomp_simulations.methods import METHODS, SECURE_METHODS, baseline, options
 
-    if unknown := [name for name in arguments.methods if name not in METHODS]:
-        raise UsageError(f"unknown method {unknown[0]!r}: choose from {', '.join(METHODS)}")
+    for method in arguments.methods:
+        try:
+            Settings(uplink=(options(method) or {}).get("uplink"))
+        except ValueError as error:
+            names = ", ".join([*METHODS, *SECURE_METHODS])
+            raise UsageError(
+                f"unknown method {method!r}: choose from {names}, or mend the spec: {error}"
+            ) from error
+        if method in SECURE_METHODS and "fedadam" in arguments.workloads:
+            raise UsageError("the SecAgg+ runs use FedAvg, so leave out the fedadam workload")
     runs = [
         curves.Run(name, method, seed, arguments.rounds or SCHEDULES[name].rounds)
         for name in dict.fromkeys(arguments.workloads)
-        for method in dict.fromkeys([PLAIN, *arguments.methods])
+        for method in dict.fromkeys([*map(baseline, arguments.methods), *arguments.methods])
         for seed in dict.fromkeys(arguments.seeds)
     ]
     missing = [run for run in runs if not run.path(arguments.out).exists()]

@@ -17,6 +17,7 @@ from .._spec import Described, build, register
 from .._tensors import Array, DType, Shape, Tensor
 from .._wire.envelope import fingerprint, packed_length
 from .._wire.fields import Form, PayloadError, expect, expect_list, read_array, reading, write_array
+from .accord import Accord
 
 Parts: TypeAlias = list[Any]
 State: TypeAlias = MutableMapping[str, Any]
@@ -80,12 +81,20 @@ class Job:
     strict: bool = False  # Whether to refuse non-finite input, rather than send it exactly.
     squeeze: float = 1  # The share of their bytes that those may spend, to meet a cap.
     scope: str = ""  # Keeps apart the state of compressors that are nested.
+    # Every float tensor of the message, whether or not it needs compressing this time.
+    sizes: Mapping[str, int] | None = None
+    accord: Accord | None = None
 
     @classmethod
-    def start(cls, seed: int | None, state: State | None, **options: Any) -> "Job":
+    def start(
+        cls, seed: int | None, state: State | None, model: Mapping[str, Tensor], **options: Any
+    ) -> "Job":
         if seed is not None and not isinstance(seed, numbers.Integral):
             raise TypeError(f"seed must be an integer or None, not {seed!r}")
-        return cls(secrets.randbits(64) if seed is None else int(seed) % 2**64, state, **options)
+        seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
+        forms = {name: Form.of(x) for name, x in model.items()}
+        sizes = {name: form.size for name, form in forms.items() if tensors.is_float(form.dtype)}
+        return cls(seed, state, sizes=sizes, **options)
 
     def slot(self, name: str, role: str = "") -> str:
         """Return a key of the state. Whatever follows a NUL is not part of the tensor's name."""
@@ -143,7 +152,7 @@ class Compressor(Described, ABC):
         """
         items = x if isinstance(x, list | tuple) else [x]
         named = {str(i): tensors.as_tensor(str(i), item) for i, item in enumerate(items)}
-        done = self._compress_model(named, Job.start(seed, state, strict=True))
+        done = self._compress_model(named, Job.start(seed, state, named, strict=True))
         results = [
             replace(done[name], _fortran=isinstance(item, np.ndarray) and item.flags.fnc)
             for name, item in zip(named, items, strict=True)
@@ -190,12 +199,22 @@ class Compressor(Described, ABC):
         """Return the part, if any, that refuses negative values."""
         return None
 
+    def _shared_parts(self) -> list["Compressor"]:
+        """Return the parts that work on a grid which all clients share."""
+        return []
+
+    def _why_not_summable(self) -> str:
+        return (
+            f"{self} lets each client choose its own scales, positions or codes, so the integers "
+            "of two clients do not add up. Use a max-norm method, such as qsgd_max_norm"
+        )
+
     def _require_signed(self, source: str) -> None:
         if part := self._unsigned_part():
             raise ValueError(f"{part} has unsigned levels, but {source} gives negative values")
 
     def _unscaled(self, parts: Parts, shape: Shape) -> Array:
-        raise ValueError(f"{self} has no levels to show; scaled=False is for quantize and entropy")
+        raise ValueError(f"{self} has no levels to show; scaled=False is for quantisers")
 
     def _compress_model(self, model: Mapping[str, Tensor], job: Job) -> dict[str, Compressed]:
         """Set aside what must not or need not be approximated, and compress the rest."""

@@ -31,6 +31,9 @@ class Feedback(Composite):
     def _method_for(self, name: str, shape: Shape) -> Compressor:
         return from_spec(self.inner)._method_for(name, shape)
 
+    def _shared_parts(self) -> list[Compressor]:
+        return from_spec(self.inner)._shared_parts()
+
     def _compress_model(self, model: Mapping[str, Tensor], job: Job) -> dict[str, Compressed]:
         inner = from_spec(self.inner)
         if job.state is None:

@@ -53,6 +53,9 @@ class Rules(Composite):
     def _unsigned_part(self) -> Compressor | None:
         return next(filter(None, (choice._unsigned_part() for choice in self._choices())), None)
 
+    def _shared_parts(self) -> list[Compressor]:
+        return [part for choice in self._choices() for part in choice._shared_parts()]
+
     def _compress_model(self, model: Mapping[str, Tensor], job: Job) -> dict[str, Compressed]:
         shares: dict[Compressor, dict[str, Tensor]] = defaultdict(dict)
         for name, x in model.items():

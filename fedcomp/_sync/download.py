@@ -13,6 +13,7 @@ from .changes import read_change
 from .checkpoints import Checkpoint
 from .lattice import Held, Version, digest_of, layout_of
 from .layout import Layout, read_layout, write_layout
+from .proposals import Stage
 
 if TYPE_CHECKING:
     from .publisher import Publication
@@ -32,6 +33,7 @@ class Terms(NamedTuple):
     nonce: int
     cap: int | None = None
     received: int | None = None
+    stage: Stage | None = None
 
 
 class Holding(NamedTuple):
@@ -56,7 +58,8 @@ def write_download(publication: "Publication", holding: Holding, terms: Terms) -
     ]
     layout = write_layout(layout_of(publication.version), known)
     news = (None, None) if base == publication.digest else (publication.digest, shorten(fields, []))
-    return seal(Kind.DOWNLOAD, [base, news[0], layout, methods.specs(), news[1], *terms])
+    said = terms if terms.stage else terms[:-1]
+    return seal(Kind.DOWNLOAD, [base, news[0], layout, methods.specs(), news[1], *said])
 
 
 def read_download(
@@ -65,7 +68,8 @@ def read_download(
     """Apply a download to the version held. The result is the server's version, or an error."""
     if data == QUESTION:
         raise PayloadError("the server asked what is held here")
-    base, target, layout, specs, fields, uplink, nonce, *numbers = unseal(data, Kind.DOWNLOAD, 9)
+    body = unseal(data, Kind.DOWNLOAD, 10, last_is_optional=True)
+    base, target, layout, specs, fields, uplink, nonce, cap, received, stage = body
     if base is None:
         held = {}
     elif expect(base, bytes, "the base") != digest_of(held):
@@ -81,7 +85,9 @@ def read_download(
     terms = Terms(
         None if uplink is None else expect(uplink, str, "the uplink"),
         expect(nonce, int, "the nonce"),
-        *(None if n is None else expect(n, int, "the cap or last nonce") for n in numbers),
+        None if cap is None else expect(cap, int, "the cap"),
+        None if received is None else expect(received, int, "the last nonce"),
+        None if stage is None else Stage.read(stage),
     )
     return Download(version, terms)
 

@@ -53,6 +53,7 @@ class Settings:
         self.max_upload_bytes = None
         # Whether the strategy gives differential privacy, and whether it adds up all replies.
         self.is_private = self.needs_equal_shapes = False
+        self.asks_for_uploads = True  # Under secure aggregation, they go another way.
         self.enforces_norm = True  # Whether a clipping norm in the config bounds the replies.
         if max_upload_bytes is not None:
             self.max_upload_bytes = read_cap("max_upload_bytes", max_upload_bytes)

@@ -70,6 +70,20 @@ def as_loaded(sent: Array, reply: Array) -> Array:
     return loaded
 
 
+def rebase(values: Array, sent: Array, exact: Array) -> Array:
+    """Add back what publishing rounded away, in proportion where a positive value shrank.
+
+    A variance therefore stays positive, however far it fell.
+    """
+    if tensors.identical(sent, exact):
+        return values
+    base = as_loaded(sent, values).astype(np.float64)
+    wide, offset = values.astype(np.float64), exact.astype(np.float64) - base
+    if not (base < 0).any() and not (wide < 0).any():
+        offset *= np.divide(wide, base, out=np.ones_like(wide), where=wide < base)
+    return np.asarray(wide + offset)
+
+
 def mean_magnitude(x: Array) -> float:
     return tensors.survey(x).mass / max(x.size, 1)
 

@@ -31,6 +31,7 @@ from .._wire.shorthand import lengthen, shorten
 from . import traits
 from .lattice import COARSEST_SHIFT, Held, Version, digest_of, from_pattern, layout_of, to_pattern
 from .layout import read_layout, write_layout
+from .proposals import read_norm
 
 
 class _Way(enum.IntEnum):
@@ -108,7 +109,8 @@ def write_upload(reply: Mapping[str, Tensor], base: Version, uplink: Compressor,
             fields[name] = [ways[name].value, *methods.write(compressed)]
     known = write_layout(layout, layout_of(base))
     items = shorten((fields[name] for name in reply), _UNCHANGED)
-    return seal(Kind.UPLOAD, [digest_of(base), known, methods.specs(), items])
+    needed = [float(job.accord.own.norm)] if job.accord else []
+    return seal(Kind.UPLOAD, [digest_of(base), known, methods.specs(), items, *needed])
 
 
 def _is_update(reply: Survey, update: Survey) -> bool:
@@ -163,7 +165,8 @@ class Upload:
     def __init__(
         self, data: bytes, exact: Mapping[str, Array], base: Version, uplink: Compressor
     ) -> None:
-        digest, layout, specs, fields = unseal(data, Kind.UPLOAD, 4)
+        digest, layout, specs, fields, norm = unseal(data, Kind.UPLOAD, 5, last_is_optional=True)
+        self.norm = None if norm is None else read_norm(norm)
         if expect(digest, bytes, "the base") != digest_of(base):
             raise PayloadError("the update belongs to another model than the one that was sent")
         self.layout = read_layout(layout, layout_of(base))
@@ -223,9 +226,9 @@ class Upload:
         if not tensors.is_float(form.dtype) or not tensors.is_float(exact.dtype):
             raise PayloadError(f"a tensor of {form.dtype} must travel exactly")
         if way == _Way.REBASED:
-            values = _rebase(_read_exact(rest, form, held.values()), held.values(), exact)
+            values = traits.rebase(_read_exact(rest, form, held.values()), held.values(), exact)
         elif way == _Way.RELATIVE:
-            values = _rebase(_read_relative(rest, held.values()), held.values(), exact)
+            values = traits.rebase(_read_relative(rest, held.values()), held.values(), exact)
         elif way == _Way.UPDATE:
             values = exact.astype(
                 np.promote_types(Form.of(exact).widened().dtype, form.widened().dtype)
@@ -285,17 +288,3 @@ def _read_relative(fields: list[Any], sent: Array) -> Array:
     change = add_into(np.zeros(sent.size, np.int32), coded).astype(np.int64)
     change <<= expect_int(shift, 1, COARSEST_SHIFT, "the shift")
     return from_pattern(to_pattern(sent) + change).reshape(sent.shape)
-
-
-def _rebase(values: Array, sent: Array, exact: Array) -> Array:
-    """Add back what publishing rounded away, in proportion where a positive value shrank.
-
-    A variance therefore stays positive, however far it fell.
-    """
-    if tensors.identical(sent, exact):
-        return values
-    base = traits.as_loaded(sent, values).astype(np.float64)
-    wide, offset = values.astype(np.float64), exact.astype(np.float64) - base
-    if not (base < 0).any() and not (wide < 0).any():
-        offset *= np.divide(wide, base, out=np.ones_like(wide), where=wide < base)
-    return np.asarray(wide + offset)

@@ -8,7 +8,16 @@ import numpy as np
 import xxhash
 
 from .._tensors import as_tensor
-from .fields import Binary, Form, PayloadError, expect_list, read_array, reading, write_array
+from .fields import (
+    Binary,
+    Form,
+    PayloadError,
+    expect,
+    expect_list,
+    read_array,
+    reading,
+    write_array,
+)
 
 VERSION = 1
 # Default limits on what is decoded.
@@ -30,6 +39,9 @@ class Kind(enum.IntEnum):
     MISS = 3
     STATE = 4
     QUESTION = 5
+    PROPOSAL = 6
+    PLAN = 7
+    MASKED = 8
 
 
 def seal(kind: Kind, body: list[Any]) -> bytes:
@@ -60,7 +72,12 @@ def seal(kind: Kind, body: list[Any]) -> bytes:
 
 
 def unseal(
-    data: bytes | bytearray | memoryview, kind: Kind, length: int, depth: int = MAX_DEPTH
+    data: bytes | bytearray | memoryview,
+    kind: Kind,
+    length: int,
+    depth: int = MAX_DEPTH,
+    *,
+    last_is_optional: bool = False,
 ) -> list[Any]:
     """Verify a payload and return its body, which must be of this kind and length."""
     if not isinstance(data, bytes | bytearray | memoryview):
@@ -80,6 +97,8 @@ def unseal(
     if type(found) is not int or found != kind:
         raise PayloadError(f"the payload is not of the kind '{kind.name.lower()}'")
     _check_depth(body, depth)
+    if last_is_optional and len(expect(body, list, "the body")) == length - 1:
+        body.append(None)
     return expect_list(body, length, "the body")
 
 

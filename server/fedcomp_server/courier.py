@@ -4,13 +4,14 @@ import copy
 from collections.abc import Sequence
 from logging import WARNING
 
-from flwr.app import ArrayRecord, Error, Message
+from flwr.app import ArrayRecord, Error, Message, RecordDict
 from flwr.common import log
 from flwr.common.constant import ErrorCode
 
 from fedcomp._compressors.base import RAW
 from fedcomp._compressors.entropy import Entropy
 from fedcomp._sync.download import QUESTION, Holding, Terms, read_miss, write_download
+from fedcomp._sync.proposals import Ask, read_proposal
 from fedcomp._sync.settings import Settings
 from fedcomp._sync.upload import Upload
 from fedcomp._wire.fields import PayloadError
@@ -18,6 +19,7 @@ from fedcomp_client import records
 from fedcomp_client.records import channel, float32_bytes, serialised_bytes
 
 from . import privacy
+from .broker import Broker
 from .errands import Errand, Planner
 from .ledger import Ledger
 from .nodes import Nodes
@@ -40,10 +42,11 @@ class Courier:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self._settings, self._ledger = settings, ledger
         self._planner, self._nodes = Planner(settings, ledger), Nodes()
-        self._has_warned = False
+        self.broker, self._has_warned = Broker(), False
 
     def prepare(self, messages: Sequence[Message]) -> list[Errand]:
         errands = self._planner.plan(messages)
+        self.broker.open(errands)
         for errand in errands:
             # An upload counts from now, so that one sent meanwhile builds on it.
             received = self._nodes.seen(errand.node).received
@@ -61,10 +64,16 @@ class Courier:
         outgoing = {
             key: self._download(errand, key) if key in errand.models else record
             for key, record in original.content.array_records.items()
+            if not errand.reply_keys or key in errand.reply_keys
         }
         sent = sum(map(serialised_bytes, outgoing.values()))
         self._ledger.add(errand.round_index, bytes_down=sent)
-        content = records.replaced(original.content, outgoing)
+        is_resumed = bool(errand.reply_keys)
+        content = (
+            RecordDict(dict(outgoing))
+            if is_resumed
+            else records.replaced(original.content, outgoing)
+        )
         errand.attempts += 1
         if errand.attempts == 1:
             # The copy shares its metadata, so the caller sees the id that Flower assigns.
@@ -77,7 +86,10 @@ class Courier:
         )
 
     def unpack(self, errand: Errand, reply: Message) -> Message | None:
-        """Return the reply as the strategy should see it, or None if the errand must be resent."""
+        """Return the reply as the strategy should see it, or None if the errand is not done.
+
+        It must then be resent, at once unless it is parked.
+        """
         if reply.has_error():
             return self._failed(errand, reply)
         node, arrays = self._nodes.seen(errand.node), reply.content.array_records
@@ -94,10 +106,19 @@ class Courier:
                 self._mend(errand, *read_miss(miss))
                 return None
             node.held.update({channel(key): model.digest for key, model in errand.models.items()})
-            opened = {key: self._open(errand, key, reply) for key in payloads}
+            answers = {self._sent_key(errand, key, reply): key for key in payloads}
+            if errand.reply_keys and answers.keys() != errand.reply_keys.keys():
+                raise PayloadError("it lacks the update that the client was holding")
+            if any(errand.stages[key].ask != Ask.UPLOAD for key in answers if errand.stages):
+                self._park(errand, reply, answers)
+                return None
+            opened = {
+                errand.reply_keys.get(sent, key): self._open(errand, sent, payloads[key])
+                for sent, key in answers.items()
+            }
         except PayloadError as error:
             return self.refuse(errand, f"the reply of node {errand.node} was dropped: {error}")
-        content = records.replaced(reply.content, opened)
+        content = records.replaced(errand.first_reply or reply.content, opened)
         unpacked = sum(map(float32_bytes, content.array_records.values()))
         self._ledger.add(errand.round_index, float32_up=unpacked)
         if errand.attempts > 1:
@@ -128,8 +149,7 @@ class Courier:
         self.abandon(errand)
         text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in reason[:_LONGEST_REASON])
         log(WARNING, "fedcomp: %s", text)
-        error = Error(ErrorCode.MOD_FAILED_PRECONDITION, f"fedcomp: {text}")
-        return Message(error, reply_to=errand.original)
+        return records.refusal(errand.original, text)
 
     def stray(self, reply: Message) -> Message:
         """Return a reply that nobody was waiting for, or an error if it cannot be unpacked."""
@@ -189,7 +209,8 @@ class Courier:
         if uplink := errand.uplinks.get(key):
             is_stateless = uplink == RAW or isinstance(uplink, Entropy)
             received = None if is_stateless else errand.received[key]
-            terms = Terms(str(uplink), errand.nonce, self._settings.max_upload_bytes, received)
+            cap, stage = self._settings.max_upload_bytes, errand.stages.get(key)
+            terms = Terms(str(uplink), errand.nonce, cap, received, stage)
         request = model, Holding(held, errand.checkpoint), terms
         if request not in errand.downloads:
             errand.downloads[request] = records.pack(write_download(*request))
@@ -202,6 +223,8 @@ class Courier:
         errand.misses += not errand.is_asking
         if errand.misses > _MOST_MISSES:
             raise PayloadError(f"it could not read the model: {reason!r}")
+        if errand.reply_keys:
+            raise PayloadError(f"it lost its state while it was holding its update: {reason!r}")
         errand.checkpoint = frozenset()
         for key, model in errand.models.items():
             holding = holdings.get(key, Holding()) if errand.misses < _MOST_MISSES else Holding()
@@ -210,12 +233,26 @@ class Courier:
             errand.checkpoint |= shared
             self._planner.channel(key).note_checkpoint(found=bool(shared))
 
-    def _open(self, errand: Errand, reply_key: str, reply: Message) -> ArrayRecord:
-        key = records.counterpart(reply_key, errand.models, reply.content)
+    def _sent_key(self, errand: Errand, reply_key: str, reply: Message) -> str:
+        key = records.counterpart(reply_key, errand.reply_keys or errand.models, reply.content)
         if key is None or not errand.uplinks:
             raise PayloadError("it holds an update that was not asked for")
+        return key
+
+    def _park(self, errand: Errand, reply: Message, answers: dict[str, str]) -> None:
+        payloads = records.payloads(reply.content)
+        proposals = {
+            sent: read_proposal(payloads[key], errand.models[sent].version)
+            for sent, key in answers.items()
+        }
+        for sent, proposal in proposals.items():
+            errand.pooled[sent].widen(proposal)
+        if not errand.reply_keys:
+            errand.first_reply, errand.reply_keys = reply.content, answers
+        errand.is_parked = True
+
+    def _open(self, errand: Errand, key: str, data: bytes) -> ArrayRecord:
         sent, ours, asked = errand.models[key], self._planner.channel(key), errand.original.content
-        data = records.payloads(reply.content)[reply_key]
         upload = Upload(data, sent.exact, sent.version, errand.uplinks[key])
         # Clients see the steps, so under privacy those must follow only the noised models.
         is_private = self._settings.is_private or privacy.clients_clip(asked)
@@ -224,6 +261,8 @@ class Courier:
         gauge = None if is_private else ours.steering.gauge
         record = checked_record(upload, sent, errand.node, gauge, norm)
         ours.publisher.note_integers({n: f for n, f in upload.layout.items() if n in sent.exact})
+        if upload.norm is not None:
+            self.broker.note_norm(key, errand.round_index, upload.norm)
         return record
 
 

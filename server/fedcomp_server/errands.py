@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from flwr.app import ArrayRecord, Message, MessageType
+from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 
+from fedcomp._compressors.accord import Proposal
 from fedcomp._compressors.base import RAW, Compressor
+from fedcomp._sync.proposals import Stage
 from fedcomp._sync.publisher import Publication, same_model
 from fedcomp._sync.settings import Channel, Settings
 from fedcomp._tensors import Array
@@ -36,6 +38,13 @@ class Errand:
     checkpoint: frozenset[bytes] = frozenset()
     # An error from a node that may lack the mod, kept while the node is asked.
     failure: Message | None = None
+    # For an uplink whose clients agree on a grid. The proposals are those of the whole batch.
+    stages: dict[str, Stage] = field(default_factory=dict)
+    pooled: dict[str, Proposal] = field(default_factory=dict, repr=False)
+    # The app's own reply, and its key for each record that the client is still holding.
+    first_reply: RecordDict | None = None
+    reply_keys: dict[str, str] = field(default_factory=dict)
+    is_parked: bool = False  # It has answered, and waits for the rest of its batch.
 
     @property
     def node(self) -> int:
@@ -76,7 +85,9 @@ class Planner:
             repeats[message.metadata.dst_node_id] += 1
             unique = self._batches, repeats[message.metadata.dst_node_id]
             nonce = int.from_bytes(fingerprint(*unique, *(p.digest for p in mine.values()))[:4])
-            chosen = uplinks if kind == MessageType.TRAIN else {}
+            chosen = (
+                uplinks if kind == MessageType.TRAIN and self._settings.asks_for_uploads else {}
+            )
             if privacy.clients_clip(message.content) and not self._settings.uplink:
                 chosen = dict.fromkeys(chosen, RAW)  # Rounding would lengthen a clipped update.
             errands.append(Errand(message, mine, chosen, nonce, index, downloads))

@@ -90,7 +90,9 @@ class CompressedGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         with self._lock:
-            replies = self._pull(list(message_ids))
+            ids = list(message_ids)
+            # The caller may never wait for the rest, so those who have answered go on without.
+            replies = self._pull(ids) + self._resume(ids)
             if replies and not self._waiting:
                 self._end_exchange()
             return replies
@@ -107,8 +109,16 @@ class CompressedGrid(Grid):
                 with self._lock:
                     in_flight = [self._waiting.get(id_, ("",))[0] for id_ in ids]
                     replies += self._pull(ids)
-                waited = time.monotonic() - started
-                if timeout is not None and waited >= timeout:
+                    waited = time.monotonic() - started
+                    is_late = timeout is not None and waited >= timeout
+                    silent = [i for i in ids if i in self._waiting and not self._is_parked(i)]
+                    if any(map(self._is_parked, ids)) and (is_late or not silent):
+                        for id_ in silent:
+                            self._give_up(id_)
+                        replies += self._resume(ids)
+                        started = time.monotonic()  # Each exchange has the whole timeout.
+                        continue
+                if is_late:
                     break
                 if in_flight == [self._waiting.get(id_, ("",))[0] for id_ in ids]:
                     pause = min(_SHORTEST_PAUSE + waited / 4, _LONGEST_PAUSE)
@@ -153,6 +163,7 @@ class CompressedGrid(Grid):
         return ids, [m.metadata.message_id if m.metadata.message_id in sent else "" for m in packed]
 
     def _pull(self, ids: list[str]) -> list[Message]:
+        ids = [id_ for id_ in ids if not self._is_parked(id_)]
         callers = {self._waiting[id_][0] if id_ in self._waiting else id_: id_ for id_ in ids}
         replies, again = [], {}
         for reply in self._grid.pull_messages(list(callers)):
@@ -162,10 +173,25 @@ class CompressedGrid(Grid):
                 replies.append(self._courier.stray(reply))
                 continue
             _, errand = self._waiting.pop(id_)
-            if (unpacked := self._courier.unpack(errand, reply)) is None:
-                again[id_] = errand
-            else:
+            if (unpacked := self._courier.unpack(errand, reply)) is not None:
                 replies.append(unpacked)
+            elif errand.is_parked:
+                self._waiting[id_] = "", errand
+            else:
+                again[id_] = errand
+        return replies + self._resend(again)
+
+    def _is_parked(self, id_: str) -> bool:
+        return id_ in self._waiting and self._waiting[id_][1].is_parked
+
+    def _resume(self, ids: list[str]) -> list[Message]:
+        parked = {id_: self._waiting.pop(id_)[1] for id_ in ids if self._is_parked(id_)}
+        self._courier.broker.settle(list(parked.values()))
+        return self._resend(parked)
+
+    def _resend(self, again: dict[str, Errand]) -> list[Message]:
+        """Return an error reply for each errand that could not be sent."""
+        replies = []
         new_ids = self._push(list(again.values()))[1] if again else []
         for (id_, errand), new_id in zip(again.items(), new_ids, strict=True):
             if new_id:

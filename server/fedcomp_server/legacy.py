@@ -44,7 +44,7 @@ class LegacyCourier:
             Message(
                 RecordDict(
                     {
-                        records.LEGACY_KEYS[kind]: _to_record(ins.parameters),
+                        records.LEGACY_KEYS[kind]: to_record(ins.parameters),
                         "config": ConfigRecord(ins.config),
                     }
                 ),
@@ -73,16 +73,25 @@ class LegacyCourier:
                 outcomes[node] = raised.pop()
             else:
                 self._courier.abandon(waiting[node][2])
-        settled, last = [], {}
+        settled, last, parked = [], {}, []
         while outcomes:
             again = {}
             for node, outcome in outcomes.items():
                 proxy, ins, errand = waiting[node]
-                if (reply := self._courier.unpack(errand, _to_message(outcome, errand))) is None:
-                    again[node] = proxy, self._packed(ins, errand)
-                else:
-                    settled.append((errand, reply))
+                if not errand.reply_keys:  # Later results have no metrics of the app's.
                     last[node] = outcome
+                if (
+                    reply := self._courier.unpack(errand, _to_message(outcome, errand))
+                ) is not None:
+                    settled.append((errand, reply))
+                elif errand.is_parked:
+                    parked.append(waiting[node])
+                else:
+                    again[node] = proxy, self._packed(ins, errand)
+            if not again:
+                self._courier.broker.settle([errand for *_, errand in parked])
+                again = {e.node: (proxy, self._packed(ins, e)) for proxy, ins, e in parked}
+                parked = []
             outcomes = dict(zip(again, _send(list(again.values()), server_round), strict=True))
         for (errand, _), reply in zip(settled, self._courier.vet(settled), strict=True):
             done.append(_from_message(reply, waiting[errand.node][0], last[errand.node]))
@@ -111,7 +120,7 @@ def _send(orders: Sequence[tuple[ClientProxy, Any]], server_round: int) -> list[
         return list(pool.map(send, orders))
 
 
-def _to_record(parameters: Parameters) -> ArrayRecord:
+def to_record(parameters: Parameters) -> ArrayRecord:
     arrays = [Array("", (), parameters.tensor_type, data) for data in parameters.tensors]
     return ArrayRecord({str(i): array for i, array in enumerate(arrays)})
 
@@ -127,7 +136,7 @@ def _to_message(outcome: FitRes | EvaluateRes | BaseException, errand: Errand) -
     if isinstance(miss := outcome.metrics.get(records.MISS_KEY), bytes):
         content = records.miss_content(miss, None)
     elif category(errand.original) == MessageType.TRAIN and isinstance(outcome, FitRes):
-        content["fitres.parameters"] = _to_record(outcome.parameters)
+        content["fitres.parameters"] = to_record(outcome.parameters)
     return Message(content, reply_to=errand.original)
 
 

@@ -38,6 +38,10 @@ def layers(strategy: object) -> Iterator[object]:
         strategy = vars(strategy).get("strategy")
 
 
+def is_private(layer: object) -> bool:
+    return isinstance(layer, _SERVER_CLIPS + _CLIENTS_CLIP)
+
+
 def suit(settings: Settings, layer: object) -> None:
     """Change the settings to what a strategy needs, or refuse them."""
     name = type(layer).__name__
@@ -47,7 +51,7 @@ def suit(settings: Settings, layer: object) -> None:
     )
     is_flowers = getattr(aggregate, "__module__", "").startswith("flwr.")
     settings.needs_equal_shapes = is_flowers and not isinstance(layer, _TREES)
-    if isinstance(layer, _SERVER_CLIPS + _CLIENTS_CLIP):
+    if is_private(layer):
         settings.is_private = True
         if settings.ratio:
             raise ValueError(

@@ -174,6 +174,12 @@ class _LegacyStrategy(CompressedStrategy, legacy.Strategy):
         return self._courier.pack(MessageType.TRAIN, orders)
 
     def aggregate_fit(self, server_round: int, results: Orders, failures: Failures) -> Any:
+        shared = {id(result.parameters) for _, result in results}
+        if len(shared) == 1 < len(results):  # Only secure aggregation gives all the same one.
+            raise ValueError(
+                "CompressedStrategy cannot see inside SecAgg+. Leave the strategy bare, and wrap "
+                "the workflow in fedcomp.CompressedSecAgg"
+            )
         results, failures = self._courier.unpack(MessageType.TRAIN, server_round, results, failures)
         return self._inner.aggregate_fit(server_round, results, failures)
 

@@ -5,6 +5,7 @@ import json
 import logging
 import multiprocessing
 import os
+import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -12,9 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import catalog, experiment, report
+from . import catalog, experiment, methods, report, secure_experiment
 from .experiment import Outcome
-from .methods import METHODS, PLAIN
 
 
 class Run(NamedTuple):
@@ -24,7 +24,8 @@ class Run(NamedTuple):
     rounds: int
 
     def path(self, folder: Path) -> Path:
-        return folder / f"{self.workload}.{self.method}.seed{self.seed}.rounds{self.rounds}.json"
+        method = urllib.parse.quote(self.method, "(),=")
+        return folder / f"{self.workload}.{method}.seed{self.seed}.rounds{self.rounds}.json"
 
 
 def train_all(
@@ -47,7 +48,10 @@ def train_all(
 def _train(run: Run, folder: Path, options: Mapping[str, Any]) -> Run:
     logging.getLogger("flwr").addFilter(experiment.is_worth_showing)
     workload = catalog.build(run.workload, run.seed, **options)
-    outcome = experiment.run(workload, METHODS[run.method], lambda: None)
+    if run.method in methods.SECURE_METHODS:
+        outcome = secure_experiment.run(workload, methods.options(run.method))
+    else:
+        outcome = experiment.run(workload, methods.options(run.method), lambda: None)
     partial = run.path(folder).with_suffix(".part")
     partial.write_text(json.dumps(dataclasses.asdict(outcome)))
     partial.replace(run.path(folder))
@@ -67,8 +71,8 @@ def table(runs: Sequence[Run], folder: Path) -> Iterator[str]:
     yield "|---|---|--:|--:|--:|--:|--:|--:|--:|"
     groups: dict[tuple[str, str], list[tuple[Outcome, Outcome]]] = {}
     for run in runs:
-        if run.method != PLAIN:
-            pair = _load(run, folder), _load(run._replace(method=PLAIN), folder)
+        if run.method != (baseline := methods.baseline(run.method)):
+            pair = _load(run, folder), _load(run._replace(method=baseline), folder)
             groups.setdefault((run.workload, run.method), []).append(pair)
     for names, pairs in groups.items():
         is_loss = pairs[0][0].measures_loss

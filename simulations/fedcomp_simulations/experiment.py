@@ -50,6 +50,23 @@ class Outcome:
         return float(100 * (ours / theirs - 1 if self.measures_loss else ours - theirs))
 
 
+class Examiner:
+    """Tests a run's models in the rounds that its outcome needs."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.outcome, self._workload = Outcome(workload.measures_loss), workload
+        self._first_of_last = workload.schedule.rounds - LAST_ROUNDS
+        self._pace = -(-workload.schedule.rounds // _POINTS)
+
+    def test(self, server_round: int, model: Callable[[], Model]) -> None:
+        if server_round >= self._first_of_last or server_round % self._pace == 0:
+            self.outcome.quality[server_round] = self._workload.quality(model())
+
+    def test_received(self, server_round: int, received: Model) -> None:
+        if server_round > self._first_of_last and server_round - 1 not in self.outcome.received:
+            self.outcome.received[server_round - 1] = self._workload.quality(received)
+
+
 def run(
     workload: Workload, options: Mapping[str, Any] | None, after_round: Callable[[], object]
 ) -> Outcome:
@@ -57,18 +74,13 @@ def run(
 
     Both see the same clients and batches. The plain run's bytes are its arrays as float32.
     """
-    schedule, outcome = workload.schedule, Outcome(workload.measures_loss)
-    model, first_of_last = workload.initial_model(), schedule.rounds - LAST_ROUNDS
+    schedule, examiner = workload.schedule, Examiner(workload)
+    model, outcome = workload.initial_model(), examiner.outcome
 
     def test(server_round: int, arrays: ArrayRecord) -> None:
-        if server_round >= first_of_last or server_round % -(-schedule.rounds // _POINTS) == 0:
-            outcome.quality[server_round] = workload.quality(_model(arrays))
+        examiner.test(server_round, lambda: _model(arrays))
         if server_round:
             after_round()
-
-    def test_received(server_round: int, received: Model) -> None:
-        if server_round > first_of_last and server_round - 1 not in outcome.received:
-            outcome.received[server_round - 1] = workload.quality(received)
 
     sampling: dict[str, Any] = {
         "fraction_train": schedule.per_round / schedule.clients,
@@ -78,7 +90,7 @@ def run(
     }
     inner = FedAdam(eta=0.01, **sampling) if schedule.server_adam else FedAvg(**sampling)
     strategy = inner if options is None else CompressedStrategy(inner, **options)
-    app = _client_app(workload, None if options is None else test_received)
+    app = _client_app(workload, None if options is None else examiner.test_received)
     random.seed(workload.seed)  # Flower samples clients with the global generator.
     strategy.start(
         Federation(app, schedule.clients), to_record(model), schedule.rounds, evaluate_fn=test

@@ -12,7 +12,7 @@ import numpy as np
 import fedcomp
 from fedcomp._tensors import Array, Shape
 
-PLAIN = "plain"
+PLAIN, SECAGG = "plain", "secagg"
 
 
 def import_nncodec() -> ModuleType:
@@ -58,3 +58,19 @@ METHODS: dict[str, dict[str, Any] | None] = {
     "eden": _both_ways("eden(bits=1)"),
     "nncodec": _both_ways("nncodec", feedback=True),
 }
+# For CompressedSecAgg.
+SECURE_METHODS: dict[str, dict[str, Any] | None] = {
+    SECAGG: None,
+    "secagg-balanced": {"preset": "balanced"},
+    "secagg-max": {"preset": "max"},
+}
+
+
+def options(method: str) -> dict[str, Any] | None:
+    """Any other name is the spec of an uplink, beside the default downlink."""
+    named = METHODS | SECURE_METHODS
+    return named[method] if method in named else {"uplink": fedcomp.from_spec(method)}
+
+
+def baseline(method: str) -> str:
+    return SECAGG if method in SECURE_METHODS else PLAIN

@@ -1,14 +1,16 @@
 """Mistakes found in the reference implementations, and the right behaviour in each case."""
 
+import math
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import fedcomp
+from fedcomp._compressors.maxnorm import MaxNorm
 from fedcomp._compressors.parts import levels
 from fedcomp._compressors.parts.scales import SCALES
-from fedcomp_kernels import bitstreams
+from fedcomp_kernels import bitstreams, lanes
 from helpers import assert_identical, normal, round_trip, tamper
 
 
@@ -64,6 +66,62 @@ class TestGradientCompression:
             fedcomp.from_spec("qsgdbp(9)")
         x = np.arange(-255, 256, dtype=np.float32)
         np.testing.assert_allclose(round_trip("qsgdbp", x), x, rtol=1e-6)
+
+    def test_sums_do_not_wrap_and_the_shared_norm_clips(self):
+        payload = fedcomp.encode({"x": np.float32([1, -1, 7] * 9)}, "qsgd_max_norm(6, norm=1)")
+        assert fedcomp.decode_sum([payload] * 3)["x"].tolist() == [3, -3, 3] * 9
+        assert round_trip("nuqsgd_max_norm(7)", np.float32([1, 0])).tolist() == [1, 0]
+
+    def test_shared_integers_and_masks_are_packed(self):
+        assert bits_per_value("qsgd_max_norm", normal(20_000)) == pytest.approx(9, abs=0.01)
+        assert 7 < bits_per_value("qsgd_max_norm_two_scale", normal(20_000)) < 8
+
+    @pytest.mark.parametrize("value", [0.19, 0.21, 0.25])
+    def test_values_near_a_change_of_scale_are_unbiased(self, value):
+        x = np.full(100_000, value, np.float32)  # The scale changes at 3 / 15.
+        y = round_trip("qsgd_max_norm_two_scale([2, 4], norm=1)", x, seed=0)
+        assert y.mean() == pytest.approx(value, abs=0.002)
+
+    def test_multi_scale_keeps_no_state_and_leaves_its_list_alone(self):
+        bits = [8, 2, 4]
+        compressor, x = MaxNorm(bits), normal(999)
+        first, second = (fedcomp.encode({"x": x}, compressor, seed=0) for _ in range(2))
+        assert first == second
+        assert bits == [8, 2, 4]
+        assert compressor == fedcomp.from_spec("max_norm([2, 4, 8])")
+
+    def test_global_blocks_zero_the_rest_cover_the_model_and_are_reshuffled(self):
+        model = [np.ones(70, np.float32), np.ones((3, 5), np.float32), np.ones(10, np.float32)]
+        kept = np.array(
+            [
+                np.concatenate(round_trip(f"global_rand_k_max_norm(k=20, round={r})", model), None)
+                for r in range(10)
+            ]
+        )
+        assert kept.sum(axis=1).tolist() == [20, 20, 20, 20, 15] * 2
+        assert (kept[:5].sum(axis=0) == 1).all()
+        assert (kept[5:].sum(axis=0) == 1).all()
+        assert (kept[:5] != kept[5:]).any(axis=1).all()
+
+    def test_clients_share_a_block_but_not_their_noise(self):
+        x, spec = (
+            np.full(9999, 0.5, np.float32),
+            "global_rand_k_max_norm(2, norm=1, k=999, round=3)",
+        )
+        first, second = (round_trip(spec, x, seed=seed) for seed in (0, 1))
+        assert_identical(first != 0, second != 0)
+        assert 400 < np.sum(first != second) < 600
+
+    @pytest.mark.parametrize("bits", [1, 7, 8, 16])
+    def test_lanes_neither_wrap_nor_carry_when_words_are_added(self, bits):
+        top, compressor = 2**bits - 1, fedcomp.from_spec(f"qsgdbp_all_reduce({bits}, clients=5)")
+        x = np.float32([1, -1, -1, 1, 1, 0, -1] * 3)
+        clients, data = compressor.compress_array(x, 0)[3]
+        width = math.ceil(math.log2(2 * 5 * top + 1))
+        words = np.frombuffer(data, "<u8") * np.uint64(clients)
+        assert (lanes.unpack(words, width, len(x)) - 5 * top == 5 * top * x).all()
+        with pytest.raises(ValueError, match="cannot hold"):
+            lanes.pack(np.array([256]), 8)
 
 
 class TestSecretFlow:

@@ -8,7 +8,7 @@ import pytest
 
 import fedcomp
 from fedcomp._compressors.parts import levels, scales
-from fedcomp_kernels import bitstreams
+from fedcomp_kernels import bitstreams, lanes
 from helpers import relative_error, round_trip
 
 FIGURES = json.loads(Path(__file__).with_name("published.json").read_text())
@@ -105,6 +105,8 @@ def test_truncation(key, name):
     for bits, expected in EXACT[key].items():
         spec = f"quantize({bits}, {expected['shared_norm']}, {name}, truncate)"
         assert_close(round_trip(spec, INPUTS["vector"]), expected["decoded"])
+        shared = f"{key.split('_')[0]}_max_norm_biased({bits}, norm={expected['shared_norm']})"
+        assert_close(round_trip(shared, INPUTS["vector"]), expected["decoded"])
     for bits, error in ERRORS[key].items():
         result = round_trip(f"quantize({bits}, tensor, {name}, truncate)", NOISE)
         assert relative_error(result, NOISE) == pytest.approx(error, rel=1e-3)
@@ -155,6 +157,9 @@ def test_packed_bytes():
         words = bitstreams.four_mode_encode(np.array(case["values"]))
         assert words.tolist() == case["words"]
         assert bitstreams.four_mode_decode(words, len(case["values"])).tolist() == case["values"]
+    for case in FIGURES["packing"]["byte_lanes"]:
+        words = lanes.pack(np.array(case["values"]) % 256, 8)
+        assert [f"{word:016x}" for word in words] == case["words"]
 
 
 def test_elias_codewords():
@@ -182,8 +187,12 @@ def random_cases():
         "qsgd_four_mode": "qsgdbp",
         "qsgd_l2_elias_corrected": "qsgd",
         "nuqsgd": "nuqsgd_mod",
+        "qsgd_maxnorm": "qsgd_max_norm",
+        "nuqsgd_maxnorm": "nuqsgd_max_norm",
     }.items():
         yield from ((f"{name}({bits})", figures) for bits, figures in ERRORS[key].items())
+    for bits, figures in ERRORS["multi_scale_corrected"].items():
+        yield f"qsgd_max_norm_multi_scale([{bits}])", figures
     yield "randk(0.75)", ERRORS["random_k_4096_corrected"]["plain"]
     yield "randk(0.75, rescale=true)", ERRORS["random_k_4096_corrected"]["rescaled"]
     for key, figures in ERRORS["tables_group128_signed"].items():

@@ -35,6 +35,15 @@ def four_mode_bits(x, y):
     return 32 + 32 * words
 
 
+def two_scale_bits(count):
+    def bits(x, y):
+        kept = x if count == SIZE else x[y != 0]
+        fine = np.mean(1023 * abs(x) <= 63 * abs(kept).max())
+        return count * (7 - fine * math.log2(fine) - (1 - fine) * math.log2(1 - fine))
+
+    return bits
+
+
 GROUPS = 32 * SIZE / 128
 AXES = 32 * (ROWS + COLUMNS)
 TOP_1_PERCENT = 32 * SIZE / 100 + math.log2(math.comb(SIZE, SIZE // 100))
@@ -50,6 +59,13 @@ BITS = {
     **dict.fromkeys(["terngrad", "terngrad_mod"], 2 * SIZE + 32),
     **dict.fromkeys(["nuqsgd_mod", "apot"], 5 * SIZE + 32),
     **dict.fromkeys(["second_moment_4bit", "sm3"], 4 * SIZE + AXES),
+    **dict.fromkeys(["max_norm", "qsgd_max_norm", "qsgd_max_norm_biased"], 9 * SIZE + 32),
+    **dict.fromkeys(["nuqsgd_max_norm", "nuqsgd_max_norm_biased"], 5 * SIZE + 32),
+    **dict.fromkeys(["qsgd_max_norm_two_scale", "qsgd_max_norm_multi_scale"], two_scale_bits(SIZE)),
+    "global_rand_k_max_norm": 9 * 10_000 + 32 + 96,
+    "global_rand_k_max_norm_two_scale": two_scale_bits(10_000),
+    "qsgdbp_all_reduce": 64 * math.ceil(SIZE / 7) + 32,
+    "qsgdbp_all_reduce(clients=1000)": 64 * SIZE / 3 + 32,
     "randk": 32 * SIZE / 100 + 64,
     "entropy": SIZE,
     "lowrank": SIZE,
@@ -71,7 +87,7 @@ def test_size_follows_the_formula(spec):
     x, compressor = suited(spec, normal(ROWS, COLUMNS)), fedcomp.from_spec(spec)
     compressed = compressor.compress(x, seed=0)
     bits = BITS[spec](x, compressor.decompress(compressed)) if callable(BITS[spec]) else BITS[spec]
-    if spec in ("entropy", "lowrank", "topk", "feedback"):
+    if spec in ("entropy", "lowrank", "topk", "feedback") or spec.endswith("_scale"):
         assert compressed.nbytes == pytest.approx(bits / 8, rel=0.04)
     else:
         assert 0 <= compressed.nbytes - bits / 8 <= 14

@@ -29,6 +29,7 @@ SETTINGS = {
     "lossless": {"preset": "lossless"},
     "chained": {"uplink": "feedback(inner=topk(0.8))", "downlink": "quantize(bits=3)"},
     "exact uplink": {"uplink": "raw"},
+    "agreed": {"uplink": "global_rand_k_max_norm_two_scale(k=100)"},
 }
 
 

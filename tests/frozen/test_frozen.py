@@ -8,6 +8,7 @@ from freeze import EXCHANGES, LARGE, LARGE_SPECS, PAYLOADS, SETTINGS, digest
 
 import fedcomp
 from fedcomp._sync.download import read_download
+from fedcomp._sync.proposals import Ask, read_proposal
 from fedcomp._sync.upload import Upload
 from helpers import SPECS
 
@@ -34,6 +35,11 @@ def test_exchanges_and_state(name):
         memory = state.load(Context(1, 101, {}, RecordDict(saved), {}), "arrays")
         assert bool(memory.residuals) == (name == "chained" and bool(saved))
         download = read_download(b64decode(frozen["download"]), memory.version)
+        if "exact" not in frozen:  # An exchange that only settles the grid.
+            proposal = read_proposal(b64decode(frozen["upload"]), download.version)
+            assert proposal.norm > 0
+            assert bool(proposal.masks) == (download.terms.stage.ask == Ask.MASKS)
+            continue
         assert digest({n: held.values() for n, held in download.version.items()}) == frozen["seen"]
         exact = fedcomp.decode(b64decode(frozen["exact"]))
         upload = Upload(

@@ -17,11 +17,14 @@ with (
     else contextlib.nullcontext()
 ):
     import fedcomp
+    from fedcomp._compressors.accord import Proposal
     from fedcomp._compressors.base import Job
-    from fedcomp._sync import download, upload
+    from fedcomp._secure import plan
+    from fedcomp._sync import download, proposals, upload
     from fedcomp._sync.checkpoints import Checkpoint
     from fedcomp._sync.policy import Aim
     from fedcomp._sync.publisher import Publisher
+    from fedcomp._wire.envelope import Kind
 
 import msgpack
 import numpy as np
@@ -35,6 +38,10 @@ MOVED = {name: x + (1 if name == "n" else x / 50) for name, x in MODEL.items()}
 UPLINK = fedcomp.from_spec("entropy(3)")
 FIRST = Publisher().publish(MODEL, Aim(2, 1, min_bytes=0))
 ROOM = 2**16
+SIZES = {name: x.size for name, x in MODEL.items()}
+PLAN = plan.Plan(
+    fedcomp.from_spec("max_norm(3, k=50)"), 2, 5, 9, False, [0.5, "fine", "kept"], SIZES
+)
 
 
 def read_upload(data):
@@ -47,25 +54,33 @@ def read_download(data):
     return [held.values() for held in version.values()]
 
 
-READERS = [
-    lambda data: fedcomp.decode(data, max_bytes=ROOM),
-    read_download,
-    read_upload,
-    download.read_miss,
-]
+def read_plan(data):
+    found, _ = plan.read_plan(data, SIZES)
+    return found.counts, found.widths
+
+
+READERS = {
+    Kind.TENSORS: lambda data: fedcomp.decode(data, max_bytes=ROOM),
+    Kind.DOWNLOAD: read_download,
+    Kind.UPLOAD: read_upload,
+    Kind.MISS: download.read_miss,
+    Kind.PROPOSAL: lambda data: proposals.read_proposal(data, FIRST.version),
+    Kind.PLAN: read_plan,
+    Kind.MASKED: lambda data: plan.read_masked(data, PLAN),
+}
 
 
 def check(data):
     """The first byte chooses the reader, and the rest is a payload's body, or a spec."""
-    kind, body = (data[0] if data else 0) % 5, data[1:]
-    allowed = ValueError if kind == 4 else fedcomp.PayloadError
+    kind, body = (data[0] if data else 0) % len(Kind), data[1:]
+    allowed = fedcomp.PayloadError if kind in READERS else ValueError
     try:
-        if kind == 4:
-            compressor = fedcomp.from_spec(body.decode(errors="replace"))
-            assert fedcomp.from_spec(str(compressor)) == compressor
-        else:
+        if kind in READERS:
             start = b"\x95\xa2fc\x01" + bytes([kind]) + body
             READERS[kind](start + b"\xc4\x08" + xxhash.xxh3_64_digest(start))
+        else:
+            compressor = fedcomp.from_spec(body.decode(errors="replace"))
+            assert fedcomp.from_spec(str(compressor)) == compressor
     except allowed as error:
         check_cause(error)
         return False
@@ -97,6 +112,11 @@ def seeds():
             payloads.append(download.write_download(second, download.Holding(held), terms))
     payloads.append(upload.write_upload(MOVED, FIRST.version, UPLINK, Job(0)))
     payloads.append(download.write_miss({"a": bytes(8)}, Checkpoint(lambda: MODEL), "why"))
+    payloads.append(proposals.write_proposal(Proposal(2, {("w", 99): np.arange(99) % 3})))
+    terms = terms._replace(stage=proposals.Stage(2, True, 4, 5, payloads[-1]))
+    payloads.append(download.write_download(FIRST, download.Holding(FIRST.digest), terms))
+    payloads.append(plan.write_plan(PLAN, 1))
+    payloads.append(plan.write_masked([np.arange(count) for count in (1, *PLAN.counts)], PLAN))
     yield from (data[5:-10] for data in payloads)
     integers = np.rint(normal(120, scale=3)).astype(np.int32)
     at = np.flatnonzero(integers)

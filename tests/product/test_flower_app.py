@@ -1,4 +1,4 @@
-"""The PyTorch app under ``flwr run``, on Flower's simulation engine."""
+"""The apps under ``flwr run``, on Flower's simulation engine."""
 
 import json
 import subprocess
@@ -7,17 +7,18 @@ from pathlib import Path
 
 import pytest
 
-APP = Path(__file__).parents[2] / "simulations" / "pytorch-app"
+APPS = Path(__file__).parents[2] / "simulations"
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_the_app_learns_with_the_compression_in_its_run_config(tmp_path):
-    result_file = tmp_path / "result.json"
-    config = f'num-server-rounds=5 uplink="quantize(bits=2)" result-file="{result_file}"'
+def launch(app, config, nodes, folder):
+    result_file = folder / "result.json"
     run = subprocess.run(
         [
-            *(sys.executable, "-m", "fedcomp_simulations.launch", APP, "--run-config", config),
-            *("--federation-config", "num-supernodes=3 client-resources-num-cpus=1"),
+            *(sys.executable, "-m", "fedcomp_simulations.launch", APPS / app),
+            *("--run-config", f'{config} result-file="{result_file}"'),
+            *("--federation-config", f"num-supernodes={nodes} client-resources-num-cpus=1"),
         ],
         capture_output=True,
         text=True,
@@ -26,7 +27,20 @@ def test_the_app_learns_with_the_compression_in_its_run_config(tmp_path):
     )
     # flwr run exits with 0 even when the run fails.
     assert result_file.exists(), run.stdout + run.stderr
-    result = json.loads(result_file.read_text())
+    return json.loads(result_file.read_text()), run
+
+
+def test_the_secagg_app_learns_through_a_dropout(tmp_path):
+    result, _ = launch("secagg-app", "num-server-rounds=4", 4, tmp_path)
+    assert result["clients"] == [4, 4, 3, 4]
+    assert result["accuracy"] > 0.7
+    assert result["float32_up"] / result["bytes_up"] > 4
+
+
+def test_the_app_learns_with_the_compression_in_its_run_config(tmp_path):
+    result, run = launch(
+        "pytorch-app", 'num-server-rounds=5 uplink="quantize(bits=2)"', 3, tmp_path
+    )
     assert result["accuracy"] > 0.85
     assert result["float32_up"] / result["bytes_up"] == pytest.approx(32 / 2.25, rel=0.02)
     assert result["ratio"] > 10

@@ -1,0 +1,84 @@
+"""The client's side of compressed SecAgg+: one step before Flower's mod masks, and one after."""
+
+from collections.abc import Callable
+
+from flwr.app import Context, Message, MessageType, MetricRecord
+from flwr.client.mod import secaggplus_mod
+from flwr.common import bytes_to_ndarray
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
+
+from fedcomp._secure.plan import read_plan, write_masked
+from fedcomp._secure.vectors import contribute
+from fedcomp._wire.envelope import fingerprint
+
+from . import records, state
+
+PLAN_KEY = "fedcomp.plan"
+WEIGHT_KEY, REPLY_KEY = "fitres.num_examples", "fitres.parameters"
+_CARRIED = "\0carried"
+
+
+class _Unfit(Exception):
+    """The app's reply cannot join the sum."""
+
+
+def secure_mod(
+    message: Message, context: Context, call_next: Callable[[Message, Context], Message]
+) -> Message:
+    """Run Flower's ``secaggplus_mod`` on a compressed update, for :class:`CompressedSecAgg`.
+
+    It takes that mod's place: ``ClientApp(client_fn, mods=[compression_mod, secure_mod])``. For a
+    server that does not compress, it is that mod and nothing more.
+    """
+    if PLAN_KEY not in message.content.config_records:
+        return secaggplus_mod(message, context, call_next)
+    data = message.content.config_records.pop(PLAN_KEY).get(PLAN_KEY)
+    if records.payloads(message.content):
+        raise TypeError(f"secure_mod got a model packed for {records.STYPE}, which must be first")
+    sent = records.to_arrays(message.content.array_records[records.LEGACY_KEYS[MessageType.TRAIN]])
+    try:
+        plan, received = read_plan(data, {name: x.size for name, x in (sent or {}).items()})
+    except ValueError as error:
+        return records.refusal(message, f"this client cannot use its settings: {error}")
+    memory = state.load(context, _CARRIED).branch(received, plan.round)
+    seed = int.from_bytes(fingerprint(plan.round, message.metadata.dst_node_id))
+    weights: list[MetricRecord] = []
+
+    def train(message: Message, context: Context) -> Message:
+        reply = call_next(message, context)
+        if reply.has_error():
+            raise _Unfit(reply.error.reason)
+        content = reply.content
+        weights.append(content.metric_records[WEIGHT_KEY])
+        trained = records.to_arrays(content.array_records[REPLY_KEY]) or {}
+        try:
+            weight = weight_in(weights[0])
+            vectors = contribute(
+                plan, trained, sent or {}, weight, seed, memory.residuals[plan.round]
+            )
+        except ValueError as error:
+            raise _Unfit(error) from error
+        # The server has set Flower's step and largest weight to 1, so these pass it unchanged.
+        content[REPLY_KEY] = records.to_record({str(i): x * 1.0 for i, x in enumerate(vectors)})
+        content[WEIGHT_KEY] = MetricRecord({"num_examples": 1})
+        return reply
+
+    try:
+        reply = secaggplus_mod(message, context, train)
+    except _Unfit as error:
+        return records.refusal(message, f"this client left the sum: {error}")
+    config = reply.content.config_records[RECORD_KEY_CONFIGS]
+    masked = config[Key.MASKED_PARAMETERS]
+    assert isinstance(masked, list)
+    vectors = [bytes_to_ndarray(item) for item in masked if isinstance(item, bytes)]
+    config[Key.MASKED_PARAMETERS] = write_masked(vectors, plan)
+    reply.content[WEIGHT_KEY] = weights[0]
+    state.save(context, _CARRIED, memory)
+    return reply
+
+
+def weight_in(record: MetricRecord | None) -> int:
+    weight = record.get("num_examples") if record else None
+    if not isinstance(weight, int) or weight < 0:
+        raise ValueError(f"num_examples must be a whole number from 0 up, not {weight!r}")
+    return weight

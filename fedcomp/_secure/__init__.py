@@ -1,0 +1,1 @@
+"""Updates as narrow integers that secure aggregation can add, without Flower or cryptography."""

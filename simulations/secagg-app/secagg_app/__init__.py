@@ -1,0 +1,1 @@
+"""A Flower app with SecAgg+, compressed by fedcomp."""

@@ -1,0 +1,333 @@
+"""Compression under Flower's own SecAgg+ mod and workflow."""
+
+import zlib
+
+import numpy as np
+import pytest
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.client.mod import secaggplus_mod
+from flwr.common import parameters_to_ndarrays
+from flwr.server import LegacyContext, ServerConfig
+from flwr.server import strategy as legacy
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+
+import fedcomp
+from fedcomp._secure import vectors
+from fedcomp._secure.forecast import Forecast
+from fedcomp._secure.plan import read_masked, write_masked
+from fedcomp._wire.envelope import Kind, unseal
+from helpers import assert_identical, normal, relative_error
+from lab import drift, small_model
+from legacy_lab import LegacyLab, as_parameters, numbered
+
+MODS = fedcomp.compression_mod, fedcomp.secure_mod
+CONFIGS, MASKED = "secaggplus_configs", "masked_params"
+STAGES = "setup", "share_keys", "collect_masked_vectors", "unmask"
+FINEST = "qsgd_max_norm(16)"
+
+
+def stock():
+    return DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(1.0, 2, max_weight=10))
+
+
+class SecureLab(LegacyLab):
+    def __init__(self, train=drift, nodes=3, mods=MODS):
+        self.replied = {}
+
+        def recorded(model, client, call):
+            self.replied[client] = train(model, client, call)
+            return self.replied[client]
+
+        super().__init__(recorded, nodes, mods=mods, raise_errors=False)
+
+    def serve(self, workflow, rounds, model=None, wrap=lambda strategy: strategy, grid=None):
+        self.models, self.failures, self.means = [], [], []
+        inner = legacy.FedAvg(initial_parameters=as_parameters(model or small_model()))
+        aggregate = inner.aggregate_fit
+
+        def watched(server_round, results, failures):
+            self.models.append(numbered(parameters_to_ndarrays(results[0][1].parameters)))
+            clients = [proxy.node_id - 101 for proxy, _ in results]
+            self.means.append(self.mean_reply(clients))
+            self.failures.append(failures)
+            return aggregate(server_round, results, failures)
+
+        inner.aggregate_fit = watched
+        context = LegacyContext(
+            Context(1, 0, {}, RecordDict(), {}), ServerConfig(rounds), wrap(inner)
+        )
+        workflow(grid or self.federation, context)
+        return self.models[-1] if self.models else None
+
+    def mean_reply(self, clients):
+        weights = [1 + client for client in clients]
+        return {
+            name: np.average([self.replied[c][name] for c in clients], 0, weights)
+            for name in self.replied[clients[0]]
+        }
+
+
+def assert_right_sums(lab):
+    assert lab.models
+    for model, mean in zip(lab.models, lab.means, strict=True):
+        for name in mean:
+            np.testing.assert_allclose(model[name], mean[name], rtol=0, atol=3e-5)
+
+
+def finest():
+    return fedcomp.CompressedSecAgg(stock(), uplink=FINEST, downlink="raw")
+
+
+def at_stage(stage, change, *, client=1, server_round="2"):
+    """Return an outermost mod that changes one client's reply at one stage."""
+
+    def mod(message, context, call_next):
+        found = message.content.config_records.get(CONFIGS, {}).get("stage")
+        place = found, context.node_config["partition-id"], message.metadata.group_id
+        reply = call_next(message, context)
+        return change(reply, context) if place == (stage, client, server_round) else reply
+
+    return mod
+
+
+def drop_out(reply, context):
+    return Message(error=Error(5, "gone"), metadata=reply.metadata)
+
+
+def test_uploads_are_far_smaller_than_stock_and_unbiased():
+    model, plain = {"weight": normal(400, 500, scale=0.1)}, SecureLab(mods=[secaggplus_mod])
+    theirs = plain.serve(stock(), 3, model)["0"] - model["weight"]
+    lab, workflow = SecureLab(), fedcomp.CompressedSecAgg(stock())
+    ours = lab.serve(workflow, 3, model)["0"] - model["weight"]
+    assert np.vdot(ours, theirs) / np.vdot(theirs, theirs) == pytest.approx(1, abs=0.02)
+    assert relative_error(ours, theirs) < 3  # Keeping a third accounts for 2 of this.
+    assert plain.federation.bytes_up / 3 / workflow.traffic.rounds[-1].bytes_up > 28
+    assert lab.federation.bytes_down < plain.federation.bytes_down / 10
+    assert 0.9 < workflow.traffic.bytes_up / lab.federation.bytes_up < 1
+    assert len(workflow.traffic.rounds) == 3
+    assert workflow.traffic.float32_up == 3 * 3 * 4 * 200_000
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_dropout_at_any_stage_leaves_the_right_sum(stage):
+    lab = SecureLab(nodes=4, mods=[at_stage(stage, drop_out), *MODS])
+    lab.serve(finest(), 3)
+    plain = SecureLab(nodes=4, mods=[at_stage(stage, drop_out), secaggplus_mod])
+    plain.serve(stock(), 2)
+    # Flower itself gives up a round in which a client never shared its keys.
+    assert len(lab.models) == len(plain.models) + 1 == (3 if stage in STAGES[2:] else 2)
+    assert_right_sums(lab)
+
+
+def test_a_dropout_leaves_exactly_the_sum_of_the_others_integers(monkeypatch):
+    given, summed = [], []
+    contribute, combine = vectors.contribute, vectors.combine
+    monkeypatch.setattr(
+        "fedcomp_client.secure.contribute",
+        lambda plan, reply, sent, weight, *rest: (
+            given.append((plan.round, weight, contribute(plan, reply, sent, weight, *rest)))
+            or given[-1][2]
+        ),
+    )
+    monkeypatch.setattr(
+        "fedcomp_server.secure.combine", lambda *args: summed.append(args) or combine(*args)
+    )
+    lab = SecureLab(nodes=4, mods=[at_stage(STAGES[2], drop_out), *MODS])
+    lab.serve(fedcomp.CompressedSecAgg(stock()), 2)
+    plan, sums, weight, *_ = summed[1]
+    survivors = [found for turn, each, found in given if turn == 1 and each != 2]
+    assert (len(survivors), weight, plan.widths[0]) == (3, 1 + 3 + 4, 6)
+    for i, width in enumerate(plan.widths):
+        assert_identical(vectors._centred(sums[i], width), sum(found[i] for found in survivors))
+
+
+def test_the_server_gets_only_masked_bits_and_what_stock_shows():
+    def run(mods, workflow):
+        replies = []
+        keep = at_stage(STAGES[2], lambda reply, _: replies.append(reply.content) or reply)
+        SecureLab(lambda m, *_: {**m, "0": m["0"] + 0.01}, mods=[keep, *mods]).serve(workflow, 2)
+        return replies[0]
+
+    ours, theirs = run(MODS, fedcomp.CompressedSecAgg(stock())), run([secaggplus_mod], stock())
+    masked = ours[CONFIGS].pop(MASKED)
+    del theirs[CONFIGS][MASKED]
+    assert {k: dict(record) for k, record in ours.items()} == {
+        k: dict(r) for k, r in theirs.items()
+    }
+    coarse = unseal(masked, Kind.MASKED, 3)[1]  # Unmasked, its integers would be nearly all equal.
+    assert len(zlib.compress(coarse, 9)) > len(coarse) > 12_000
+
+
+def test_counters_variances_ties_masks_and_frozen_layers():
+    model = {
+        "weight": normal(50, 60),
+        "tied": normal(50, 60),
+        "frozen": normal(300, 300, seed=1),
+        "var": np.float32([1e-6, 10]),
+        "count": np.array(3),
+        "mask": np.triu(np.full((30, 30), -np.inf, np.float32), 1),
+    }
+
+    def train(sent, client, call):
+        moved = drift({"0": sent["0"]}, client, call)["0"]
+        return {
+            **sent,
+            "0": moved,
+            "1": moved,
+            "3": sent["3"] * np.float32(0.5),
+            "4": np.array(client + call),
+        }
+
+    lab, workflow = SecureLab(train), fedcomp.CompressedSecAgg(stock())
+    last = lab.serve(workflow, 3, model)
+    assert_identical(last["0"], last["1"])
+    np.testing.assert_allclose(last["2"], model["frozen"], rtol=1e-6)
+    np.testing.assert_allclose(last["3"], model["var"] / 8, rtol=0.05)
+    assert last["4"] == pytest.approx(lab.means[-1]["4"])
+    np.testing.assert_array_equal(last["5"], model["mask"])
+    assert workflow.traffic.rounds[-1].bytes_up < 3 * 4000
+
+
+def test_what_is_clipped_arrives_later_even_after_a_round_that_was_lost():
+    def train(model, client, call):
+        return {"0": model["0"] + (0.1 if call == 2 else 0.001) * np.sign(normal(200, 250))}
+
+    lose = [at_stage(STAGES[3], drop_out, client=c, server_round="3") for c in (0, 1)]
+    lab, model = SecureLab(train, mods=[*lose, *MODS]), {"0": np.zeros((200, 250), np.float32)}
+    last = lab.serve(finest(), 4, model)["0"]
+    assert len(lab.models) == 3
+    assert abs(lab.models[1]["0"]).max() < 0.01
+    np.testing.assert_allclose(abs(last), 0.102, rtol=1e-3)
+
+
+def test_a_client_that_lost_its_model_is_mended_inside_the_protocol():
+    forget = at_stage(STAGES[1], lambda reply, context: context.state.pop("fedcomp") and reply)
+    lab = SecureLab(mods=[forget, *MODS])
+    lab.serve(finest(), 2)
+    assert lab.failures == [[], []]
+    assert_right_sums(lab)
+
+
+def cut_short(reply, context):
+    reply.content[CONFIGS][MASKED] = reply.content[CONFIGS][MASKED][:-9]
+    return reply
+
+
+def on_client_one(special, usual):
+    return lambda message, context, call_next: (
+        special if context.node_config["partition-id"] == 1 else usual
+    )(message, context, call_next)
+
+
+def spoiled(change):
+    return lambda model, client, call: (change if client == 1 else dict)(drift(model, client, call))
+
+
+@pytest.mark.parametrize(
+    ("train", "mods", "cause"),
+    [
+        (spoiled(lambda m: {**m, "1": m["1"] * np.nan}), MODS, "tensor '1' is not finite"),
+        (spoiled(lambda m: {**m, "1": m["1"][1:]}), MODS, "tensor '1' has shape (199,)"),
+        (spoiled(lambda m: {**m, "1": m["1"] + 1e12}), MODS, "too large to be summed"),
+        (drift, [at_stage(STAGES[2], cut_short, server_round="1"), *MODS], "damaged or cut short"),
+        (drift, [MODS[0], on_client_one(secaggplus_mod, MODS[1])], "needs fedcomp.secure_mod"),
+    ],
+    ids=["nan", "shape", "huge", "damaged", "stock mod"],
+)
+def test_an_unfit_client_is_a_dropout(train, mods, cause):
+    lab = SecureLab(train, mods=mods)
+    lab.serve(finest(), 1)
+    assert cause in lab.failures[0][0].args[0].reason
+    assert_right_sums(lab)
+
+
+def test_secure_mod_works_alone_and_for_a_stock_server():
+    for mods, workflow in ([fedcomp.secure_mod], finest()), (MODS, stock()):
+        lab = SecureLab(mods=mods)
+        lab.serve(workflow, 1)
+        assert lab.failures == [[]]
+        assert_right_sums(lab)
+
+
+def test_a_compressed_grid_gives_a_stock_workflow_the_downlink():
+    lab = SecureLab(mods=[fedcomp.compression_mod, secaggplus_mod])
+    lab.serve(stock(), 1, grid=(grid := fedcomp.CompressedGrid(lab.federation)))
+    assert_right_sums(lab)
+    assert grid.traffic.float32_down > 4 * grid.traffic.bytes_down
+
+
+def summed(uplink, updates, weights, rounds):
+    """Run the arithmetic alone, with masks that cancel, and return the mean change a round."""
+    forecast, rng = (
+        Forecast("balanced", uplink and fedcomp.from_spec(uplink), 8, 1000),
+        np.random.default_rng(0),
+    )
+    model = {name: np.zeros_like(x) for name, x in updates[0].items()}
+    carried = [{} for _ in updates]
+    for turn in range(rounds):
+        plan, totals, hidden = forecast.plan(model, len(updates)), [0, 0], [0, 0]
+        for i, (update, weight) in enumerate(zip(updates, weights, strict=True)):
+            reply = {name: model[name] + x for name, x in update.items()}
+            found = vectors.contribute(plan, reply, model, weight, turn * 9999 + i, carried[i])
+            masks = [rng.integers(2**32, size=len(x)) for x in found]
+            sent = [np.zeros(1, int), *((x + m) % 2**32 for x, m in zip(found, masks, strict=True))]
+            for j, x in enumerate(read_masked(write_masked(sent, plan), plan)[1:]):
+                totals[j], hidden[j] = totals[j] + x.astype(int), hidden[j] + masks[j]
+        sums = [total - mask for total, mask in zip(totals, hidden, strict=True)]
+        model, norms = vectors.combine(plan, sums, sum(weights), model, model)
+        forecast.learn(plan, norms, weights)
+    return {name: x / rounds for name, x in model.items()}
+
+
+@pytest.mark.parametrize("clients", [2, 9, 1000, 1100])
+def test_no_cohort_overflows_even_when_every_integer_is_at_its_limit(clients):
+    update = {"weight": np.sign(normal(20, 20)), "bias": np.float32([1e5, -1e5, 1e-5])}
+    found = summed("qsgd_max_norm(3, norm=1)", [update] * clients, [1000] * clients, 2)
+    for name in update:
+        np.testing.assert_allclose(found[name], update[name], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("uplink", "error"),
+    [
+        (None, 0.02),
+        ("nuqsgd_max_norm", 0.01),
+        ("qsgd_max_norm_biased", 0.01),
+        ("qsgdbp_all_reduce(2)", 0.03),
+        ("feedback(inner=global_rand_k_max_norm(4, k=100))", 0.01),
+    ],
+)
+def test_summable_methods_give_the_weighted_mean(uplink, error):
+    updates, weights = [{"weight": normal(20, 20, seed=c)} for c in range(4)], [10, 200, 0, 3000]
+    expected = np.average([update["weight"] for update in updates], 0, weights)
+    assert relative_error(summed(uplink, updates, weights, 60)["weight"], expected) < error
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"uplink": "topk"}, "uplink: topk lets each client choose its own scales, positions"),
+        ({"uplink": "feedback(inner=entropy)"}, "integers of two clients do not add up"),
+        ({"uplink": "qsgd_max_norm_two_scale"}, "each client's mask"),
+        ({"uplink": "max_norm(coder=entropy)"}, "look random"),
+        ({"preset": "lossless"}, "always rounds"),
+    ],
+)
+def test_what_cannot_be_summed_is_refused_with_the_reason(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        fedcomp.CompressedSecAgg(stock(), **options)
+
+
+def test_wrong_wrapping_is_explained():
+    with pytest.raises(TypeError, match="as a whole"):
+        fedcomp.CompressedSecAgg(stock().fit_workflow)
+    with pytest.raises(ValueError, match="leave the strategy bare"):
+        SecureLab().serve(finest(), 1, wrap=fedcomp.CompressedStrategy)
+    with pytest.raises(ValueError, match=r"wrap the workflow in fedcomp\.CompressedSecAgg"):
+        SecureLab(mods=[MODS[0], secaggplus_mod]).serve(stock(), 1, wrap=fedcomp.CompressedStrategy)
+    with pytest.raises(ValueError, match="voids the guarantee"):
+        SecureLab().serve(
+            finest(),
+            1,
+            wrap=lambda s: legacy.DifferentialPrivacyClientSideFixedClipping(s, 1, 1, 3),
+        )
