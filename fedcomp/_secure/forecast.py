@@ -10,7 +10,7 @@ from .._tensors import Array
 from .plan import FINE, KEPT, MOST_COHORT, Plan, summable
 
 # For each preset: the bits of a magnitude, and how many rounds it takes to cover the model.
-_PRESETS = {"balanced": (3, 3), "max": (2, 10)}
+_PRESETS = {"balanced": (3, 4), "max": (2, 10)}
 # Room above the mean of the clients' last norms, for a client of the largest weight.
 _HEADROOM = 2
 _WEIGHT_MEMORY = 0.98

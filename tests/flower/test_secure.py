@@ -100,7 +100,7 @@ def test_uploads_are_far_smaller_than_stock_and_unbiased():
     lab, workflow = SecureLab(), fedcomp.CompressedSecAgg(stock())
     ours = lab.serve(workflow, 3, model)["0"] - model["weight"]
     assert np.vdot(ours, theirs) / np.vdot(theirs, theirs) == pytest.approx(1, abs=0.02)
-    assert relative_error(ours, theirs) < 3  # Keeping a third accounts for 2 of this.
+    assert relative_error(ours, theirs) < 4.2  # Keeping a quarter accounts for 3 of this.
     assert plain.federation.bytes_up / 3 / workflow.traffic.rounds[-1].bytes_up > 28
     assert lab.federation.bytes_down < plain.federation.bytes_down / 10
     assert 0.9 < workflow.traffic.bytes_up / lab.federation.bytes_up < 1
@@ -290,7 +290,7 @@ def test_no_cohort_overflows_even_when_every_integer_is_at_its_limit(clients):
 @pytest.mark.parametrize(
     ("uplink", "error"),
     [
-        (None, 0.02),
+        (None, 0.03),
         ("nuqsgd_max_norm", 0.01),
         ("qsgd_max_norm_biased", 0.01),
         ("qsgdbp_all_reduce(2)", 0.03),
