@@ -29,6 +29,8 @@ class Preset:
     downlink_harm: float
     # The downlink's bits for each of the uplink's: up to its least rate, and beyond that.
     balance: tuple[float, float]
+    # The second of those while no update has been seen, which under privacy is always.
+    blind_balance: float
     # The largest step, over a tensor's mean magnitude.
     coarsest: float
     rough_start: bool
@@ -39,8 +41,9 @@ BALANCED = Preset(
     least_uplink_bits=0.5,
     drift=0.2,
     uplink_harm=0.003,
-    downlink_harm=0.01,
-    balance=(0.9, 0.3),
+    downlink_harm=0.004,
+    balance=(0.9, 0.8),
+    blind_balance=0.3,
     coarsest=0.5,
     rough_start=False,
 )
@@ -51,6 +54,7 @@ MAX = Preset(
     uplink_harm=0.008,
     downlink_harm=0.02,
     balance=(1.25, 1.25),
+    blind_balance=1.25,
     coarsest=3,
     rough_start=True,
 )
@@ -89,9 +93,10 @@ class Steering:
         least, largest = self._least_bits(), math.inf
         if gauge.stiffness:
             largest = gauge.update * math.sqrt(12 * preset.downlink_harm / gauge.stiffness)
+        beyond = preset.balance[1] if gauge.rounds else preset.blind_balance
         # Bytes grow as sqrt(staleness) / step and harm as step^2, which gives the sixth root.
         return Aim(
-            preset.balance[0] * least + preset.balance[1] * (self._needed_bits() - least),
+            preset.balance[0] * least + beyond * (self._needed_bits() - least),
             preset.coarsest,
             preset.rough_start,
             stretch=self._staleness ** (1 / 6),
