@@ -123,6 +123,14 @@ def to_host(x: Tensor) -> Array:
     return np.asarray(x.cpu().numpy())
 
 
+def to_torch(x: Array) -> Tensor:
+    """Return a CPU tensor, which shares the array's memory if that can be written."""
+    torch, x = sys.modules["torch"], np.require(x, requirements="W")
+    if dtype_name(x.dtype) == "bfloat16":
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)
+
+
 def beside(values: Tensor, x: Tensor) -> Tensor:
     """Move float32, float64 or integer ``values`` to wherever ``x`` is."""
     if on_host(x):

@@ -16,7 +16,7 @@ def plot_transfer(method: Compressor | str, path: str | os.PathLike[str]) -> tup
     """Plot decoded against input at x = 0, 0.001, ..., 0.999, and return both.
 
     ``method`` is a quantising compressor or its spec, or the name of a level set, which is then
-    rounded to nearest at 4 bits. A measured scale is taken as 1. Needs the ``sim`` extra.
+    rounded to nearest at 4 bits. A measured scale is taken as 1.
     """
     names = {fold(name) for name in (*levels.FAMILIES, *levels.ALIASES)} - REGISTRY.keys()
     if isinstance(method, str) and fold(method.strip()) in names:
@@ -28,10 +28,8 @@ def plot_transfer(method: Compressor | str, path: str | os.PathLike[str]) -> tup
         quantizer = replace(quantizer, scale="id", history=False)
     x = np.arange(1000) / 1000
     y = quantizer.decompress(quantizer.compress(x, seed=0))
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError("plot_transfer needs matplotlib, from fedcomp's 'sim' extra") from error
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(5.5, 5), layout="constrained")
     axes = figure.subplots()
     axes.plot(x, x, color="0.75", linewidth=1)

@@ -4,6 +4,8 @@ import sys
 import pytest
 import torch
 
+from fedcomp._cli import main
+
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -36,3 +38,28 @@ def copied(device, monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "numpy", counting)
     return sizes
+
+
+class Command:
+    """Runs ``fedcomp`` in this process."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def __call__(self, *words):
+        code, said = main(list(map(str, words))), self._capsys.readouterr()
+        assert code == 0, said.err
+        return said
+
+    def fails(self, *words):
+        """Return the one line that a failure prints."""
+        assert main(list(map(str, words))) == 1
+        said = self._capsys.readouterr()
+        (line,) = said.err.splitlines()
+        assert not said.out
+        return line
+
+
+@pytest.fixture
+def command(capsys):
+    return Command(capsys)

@@ -6,12 +6,12 @@ import msgpack
 import numpy as np
 
 import fedcomp
+from fedcomp._catalog import built_in
 from fedcomp._compressors.parts.levels import FAMILIES
 from fedcomp._compressors.parts.scales import SCALES
 from fedcomp._wire import envelope
-from fedcomp_simulations.methods_table import built_in_names
 
-BUILT_IN = built_in_names()
+BUILT_IN = [method.name for method in built_in()]
 
 # The shared suite and the frozen payloads cover each of these, and every registered name.
 SPECS = [

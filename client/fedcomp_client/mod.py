@@ -8,7 +8,7 @@ from flwr.app import Context, Message, RecordDict
 
 from fedcomp._compressors.accord import Accord, Proposal
 from fedcomp._compressors.base import Job, from_spec
-from fedcomp._sync import caps
+from fedcomp._sync import caps, typed
 from fedcomp._sync.checkpoints import Checkpoint
 from fedcomp._sync.download import Download, read_download, write_miss
 from fedcomp._sync.proposals import Ask, write_proposal
@@ -121,8 +121,8 @@ def _handle(
 
 def _cap(context: Context, downloads: Mapping[str, Download]) -> int | None:
     found = [download.terms.cap for download in downloads.values() if download.terms.cap]
-    if CAP_KEY in context.node_config:
-        found.append(caps.read_cap(CAP_KEY, context.node_config[CAP_KEY]))
+    if own := typed.cap(CAP_KEY, context.node_config.get(CAP_KEY)):
+        found.append(own)
     return min(found, default=None)
 
 

@@ -63,11 +63,7 @@ def to_state_dict(
             }
         )
     for name in record.keys() - found.keys():
-        x = np.require(read(record[name]), requirements="W")
-        if tensors.dtype_name(x.dtype) == "bfloat16":
-            found[name] = torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).to(device)
-        else:
-            found[name] = torch.from_numpy(x).to(device)
+        found[name] = tensors.to_torch(read(record[name])).to(device)
     return {name: found[name] for name in record}
 
 

@@ -4,6 +4,9 @@ import argparse
 import importlib.util
 from pathlib import Path
 
+from .._compressors.base import Compressor, from_spec
+from .._files.write import check_target
+
 
 class UsageError(Exception):
     """The message names the cause."""
@@ -23,8 +26,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def check_plot_path(path: Path) -> None:
+def compressor(spec: str) -> Compressor:
+    try:
+        return from_spec(spec)
+    except ValueError as error:
+        raise UsageError(error) from error
+
+
+def check_plot_path(path: Path, *inputs: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"the plot's name must end in .png, .svg or .pdf, unlike {path}")
-    if not path.parent.is_dir():
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    check_target(path, *inputs)

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--preset", default="balanced", help="lossless, balanced (the default) or max")
     add("--uplink", metavar="SPEC", help="a compressor to use in place of the preset's")
     add("--downlink", metavar="SPEC", help="likewise")
-    add("--ratio", type=float, help="aim for this many times fewer bytes in total")
+    add("--ratio", help="aim for this many times fewer bytes in total")
     workloads.add_arguments(parser)
     add("--plot", type=Path, metavar="FILE", help="default: fedcomp-WORKLOAD.png")
 

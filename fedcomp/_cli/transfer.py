@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from .._transfer import plot_transfer
-from .errors import UsageError, check_plot_path, require
+from .errors import UsageError, check_plot_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    require("sim", "fedcomp transfer", "matplotlib")
     check_plot_path(arguments.plot)
     try:
         plot_transfer(arguments.spec, arguments.plot)

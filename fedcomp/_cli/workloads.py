@@ -26,7 +26,7 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def check(name: str, seed: int, device: str) -> None:
-    require("sim", "training a workload", "matplotlib", "sklearn", "tqdm")
+    require("sim", "training a workload", "sklearn")
     if not 0 <= seed < 2**63:
         raise UsageError(f"a seed must be from 0 to 2^63 - 1, not {seed}")
     if name != "digits":
@@ -34,7 +34,7 @@ def check(name: str, seed: int, device: str) -> None:
         if device == "cuda" and not importlib.import_module("torch").cuda.is_available():
             raise UsageError("--device cuda: torch finds no GPU")
     if name == "finetune":
-        require("bench", "the finetune workload", "huggingface_hub", "safetensors")
+        require("bench", "the finetune workload", "huggingface_hub")
 
 
 def build(name: str, seed: int, arguments: argparse.Namespace) -> Workload:

@@ -25,7 +25,7 @@ class _Cast(Compressor):
 
 @register("float16")
 class Float16(_Cast):
-    """Rounds to nearest. A tensor that would overflow travels exactly."""
+    """A cast, rounded to nearest. A tensor that would overflow travels exactly."""
 
     _dtype = "float16"
 
@@ -35,6 +35,6 @@ class Float16(_Cast):
 
 @register("bfloat16")
 class Bfloat16(_Cast):
-    """Rounds to nearest."""
+    """A cast, rounded to nearest."""
 
     _dtype = "bfloat16"

@@ -21,7 +21,7 @@ def _recipe(name: str, summary: str, **defaults: Any) -> None:
 
 
 _recipe("qsgd_max_norm", "Levels j / s of the largest magnitude of any client.")
-_recipe("qsgd_max_norm_biased", "The same, rounded toward zero.", rounding="truncate")
+_recipe("qsgd_max_norm_biased", "qsgd_max_norm, rounded toward zero.", rounding="truncate")
 _recipe(
     "nuqsgd_max_norm",
     "Levels 0 and 2^-j of the largest L2 norm of any client.",
@@ -39,7 +39,14 @@ _recipe(
     "qsgd_max_norm with a finer scale where every client's value is small.",
     bits=(6, 10),
 )
-_recipe("qsgd_max_norm_multi_scale", "The same, for any number of scales.", bits=(6, 10))
+_recipe(
+    "qsgd_max_norm_multi_scale", "qsgd_max_norm_two_scale for any number of scales.", bits=(6, 10)
+)
 _recipe("global_rand_k_max_norm", "qsgd_max_norm on a shared random block of k values.", k=10_000)
-_recipe("global_rand_k_max_norm_two_scale", "The same, with two scales.", k=10_000, bits=(6, 10))
+_recipe(
+    "global_rand_k_max_norm_two_scale",
+    "qsgd_max_norm_two_scale on a shared random block of k values.",
+    k=10_000,
+    bits=(6, 10),
+)
 _recipe("qsgdbp_all_reduce", "qsgd_max_norm in words that add without carries.", coder="lanes")

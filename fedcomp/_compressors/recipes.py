@@ -35,7 +35,7 @@ def qsgdwec(bits: int = 8) -> Compressor:
 
 @register("qsgdwec_mod")
 def qsgdwec_mod(bits: int = 8) -> Compressor:
-    """The same, with each sign and magnitude merged into one code.
+    """qsgdwec with each sign and magnitude merged into one code.
 
     Source: Vineeth 2021
     """
@@ -44,7 +44,7 @@ def qsgdwec_mod(bits: int = 8) -> Compressor:
 
 @register("qsgdbp")
 def qsgdbp(bits: int = 8) -> Compressor:
-    """The same, in four-mode words.
+    """qsgdwec in four-mode words.
 
     Source: Vineeth 2021
     """
@@ -62,7 +62,7 @@ def terngrad() -> Compressor:
 
 @register("terngrad_mod")
 def terngrad_mod() -> Compressor:
-    """The same, merged.
+    """terngrad with each sign and magnitude merged into one code.
 
     Source: Vineeth 2021
     """

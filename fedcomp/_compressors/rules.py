@@ -25,7 +25,7 @@ class When(Described):
 @register("rules")
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class Rules(Composite):
-    """``rules(when(condition, compressor), ..., otherwise=raw)``."""
+    """A compressor by tensor: ``rules(when(condition, compressor), ..., otherwise=raw)``."""
 
     cases: tuple[When, ...]
     otherwise: Compressor

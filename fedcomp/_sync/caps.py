@@ -1,10 +1,7 @@
 """Fits a reply under a cap in bytes."""
 
-import math
 from collections.abc import Callable
 from typing import TypeVar
-
-from .._compressors import arguments
 
 _Reply = TypeVar("_Reply")
 _TRIES = 8
@@ -13,15 +10,6 @@ _MARGIN = 0.97
 
 class CapError(ValueError):
     """A reply cannot be made small enough."""
-
-
-def read_cap(what: str, value: object) -> int:
-    """Run and node configs may give a whole number as a float or as text."""
-    try:
-        number = float(value) if isinstance(value, str) else value
-    except ValueError:
-        number = value
-    return math.floor(arguments.number(what, number, 1, 2**62))
 
 
 def fit(write: Callable[[float], tuple[_Reply, int]], cap: int | None) -> _Reply:

@@ -6,13 +6,13 @@ from .._compressors import arguments
 from .._compressors.base import RAW, Compressor, from_spec
 from .._compressors.entropy import Entropy
 from .._entries import spec_to_send
+from . import typed
 from .budget import Budget
-from .caps import read_cap
 from .policy import MIN_BYTES, Aim
 from .publisher import Publisher
 from .steering import BALANCED, MAX, Steering
 
-_PRESETS = "lossless", "balanced", "max"
+PRESETS = {"balanced": BALANCED, "max": MAX}  # And "lossless", which has nothing to steer.
 _COARSEST_AT_A_FIXED_RATE = 1
 
 
@@ -43,20 +43,19 @@ class Settings:
         preset: str = "balanced",
         uplink: Compressor | str | None = None,
         downlink: Compressor | str | None = None,
-        ratio: float | None = None,
-        max_upload_bytes: int | None = None,
+        ratio: float | str | None = None,
+        max_upload_bytes: int | str | None = None,
     ) -> None:
-        self.preset = arguments.choice("preset", preset, _PRESETS)
+        preset = "balanced" if typed.word(preset) == "" else typed.word(preset)
+        self.preset = arguments.choice("preset", preset, ["lossless", *PRESETS])
         self.uplink = _checked("uplink", uplink)
         self.downlink = _checked("downlink", downlink)
-        self.ratio = None if ratio is None else arguments.number("ratio", ratio, 1, 10_000)
-        self.max_upload_bytes = None
+        self.ratio = typed.ratio(ratio)
+        self.max_upload_bytes = typed.cap("max_upload_bytes", max_upload_bytes)
         # Whether the strategy gives differential privacy, and whether it adds up all replies.
         self.is_private = self.needs_equal_shapes = False
         self.asks_for_uploads = True  # Under secure aggregation, they go another way.
         self.enforces_norm = True  # Whether a clipping norm in the config bounds the replies.
-        if max_upload_bytes is not None:
-            self.max_upload_bytes = read_cap("max_upload_bytes", max_upload_bytes)
         if self.ratio and (self.preset != "balanced" or (self.uplink and self.downlink)):
             rival = (
                 "both uplink and downlink" if self.preset == "balanced" else f"preset={preset!r}"
@@ -78,14 +77,15 @@ class Settings:
         is_exact = self.preset == "lossless" and not self.downlink
         return Channel(
             Publisher(RAW if is_exact else chained),
-            Steering(MAX if self.preset == "max" else BALANCED),
+            Steering(PRESETS.get(self.preset, BALANCED)),
         )
 
     def uplink_for(self, steering: Steering, budget: Budget | None) -> Compressor:
         if self.uplink or self.preset == "lossless":
             return self.uplink or RAW
-        bits = float(f"{budget.uplink_bits if budget else steering.uplink_bits():.3g}")
-        return Entropy(bits, min_bytes=0 if budget else MIN_BYTES)
+        if budget:
+            return steered_uplink(budget.uplink_bits, min_bytes=0)
+        return steered_uplink(steering.uplink_bits())
 
     def aim(self, steering: Steering, budget: Budget | None) -> Aim:
         if isinstance(rate := self.downlink, Entropy):
@@ -93,13 +93,21 @@ class Settings:
         return budget.aim() if budget else steering.aim()
 
 
+def steered_uplink(bits: float, min_bytes: int = MIN_BYTES) -> Compressor:
+    return Entropy(float(f"{bits:.3g}"), min_bytes=min_bytes)
+
+
 def _checked(direction: str, spec: Compressor | str | None) -> Compressor | None:
-    if spec is None:
+    if spec is None or typed.word(spec) == "":
         return None
     try:
         compressor = from_spec(spec)
         compressor._require_signed("the difference between two models")
         spec_to_send(compressor)
+    except TypeError as error:
+        raise TypeError(f"{direction}: {error}") from error
     except ValueError as error:
+        if (name := typed.word(str(spec)).lower()) in ("lossless", *PRESETS):
+            raise ValueError(f"{direction}: {name!r} is a preset: pass preset={name!r}") from error
         raise ValueError(f"{direction}: {error}") from error
     return compressor

@@ -35,6 +35,9 @@ class Preset:
     coarsest: float
     rough_start: bool
 
+    def least_bits(self, cohort: int) -> float:
+        return max(self.lone_uplink_bits / math.sqrt(cohort), self.least_uplink_bits)
+
 
 BALANCED = Preset(
     lone_uplink_bits=2.3,
@@ -90,7 +93,7 @@ class Steering:
 
     def aim(self) -> Aim:
         preset, gauge = self._preset, self.gauge
-        least, largest = self._least_bits(), math.inf
+        least, largest = preset.least_bits(self._cohort), math.inf
         if gauge.stiffness:
             largest = gauge.update * math.sqrt(12 * preset.downlink_harm / gauge.stiffness)
         beyond = preset.balance[1] if gauge.rounds else preset.blind_balance
@@ -103,12 +106,9 @@ class Steering:
             largest_step=largest,
         )
 
-    def _least_bits(self) -> float:
-        preset = self._preset
-        return max(preset.lone_uplink_bits / math.sqrt(self._cohort), preset.least_uplink_bits)
-
     def _needed_bits(self) -> float:
-        preset, gauge, least = self._preset, self.gauge, self._least_bits()
+        preset, gauge = self._preset, self.gauge
+        least = preset.least_bits(self._cohort)
         if not gauge.rounds:  # Nothing is known yet, so allow for a model that moves fast.
             return max(least, min(4 * least, 2))
         noise = preset.drift * gauge.weight**2 / (gauge.rounds + _EARLY_ROUNDS)

@@ -28,11 +28,3 @@ class RunTraffic(Traffic):
     """The totals of a run. ``rounds[i]`` is round i + 1: its training and the evaluation after."""
 
     rounds: list[Traffic] = field(default_factory=list, repr=False)
-
-
-def format_bytes(count: float) -> str:
-    for unit in "B", "kB", "MB", "GB":
-        if count < 999.5 or unit == "GB":
-            break
-        count /= 1000
-    return f"{count:.3g} {unit}" if count < 999.5 else f"{count:.0f} {unit}"

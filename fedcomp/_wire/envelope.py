@@ -23,7 +23,7 @@ VERSION = 1
 # Default limits on what is decoded.
 MAX_BYTES, MAX_TENSORS, MAX_DEPTH = 2**36, 10**6, 32
 
-_START = b"\x95\xa2fc"  # An array of five items, and the first of them: "fc".
+START = b"\x95\xa2fc"  # An array of five items, and the first of them: "fc".
 _CHECKSUM_START = b"\xc4\x08"
 _BIN32 = b"\xc6"
 _TRAILER = len(_CHECKSUM_START) + 8
@@ -46,7 +46,7 @@ class Kind(enum.IntEnum):
 
 def seal(kind: Kind, body: list[Any]) -> bytes:
     packer = msgpack.Packer(default=_extend)
-    pieces: list[bytes | memoryview] = [_START]
+    pieces: list[bytes | memoryview] = [START]
 
     def write(value: object) -> None:
         """As ``packer.pack``, but large bytes are copied only once, by the final join."""
@@ -83,11 +83,11 @@ def unseal(
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"a payload is bytes, not {type(data).__name__}")
     view = memoryview(data).cast("B")
-    if view[: len(_START)] != _START or len(view) < len(_START) + 3 + _TRAILER:
+    if view[: len(START)] != START or len(view) < len(START) + 3 + _TRAILER:
         raise PayloadError("this is not a fedcomp payload, or its start is missing")
     if view[-_TRAILER:] != _CHECKSUM_START + xxhash.xxh3_64_digest(view[:-_TRAILER]):
         raise PayloadError("the payload is damaged or cut short: its checksum does not match")
-    if (version := view[len(_START)]) != VERSION:
+    if (version := view[len(START)]) != VERSION:
         raise PayloadError(
             f"the payload has format version {version}, and this fedcomp reads version {VERSION}: "
             "upgrade fedcomp here"

@@ -15,6 +15,7 @@ from fedcomp._sync.proposals import Ask, read_proposal
 from fedcomp._sync.settings import Settings
 from fedcomp._sync.upload import Upload
 from fedcomp._wire.fields import PayloadError
+from fedcomp._words import printable
 from fedcomp_client import records
 from fedcomp_client.records import channel, float32_bytes, serialised_bytes
 
@@ -147,7 +148,7 @@ class Courier:
     def refuse(self, errand: Errand, reason: str) -> Message:
         """Give an errand up, and return its error reply. The reason may quote a client."""
         self.abandon(errand)
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in reason[:_LONGEST_REASON])
+        text = printable(reason[:_LONGEST_REASON])
         log(WARNING, "fedcomp: %s", text)
         return records.refusal(errand.original, text)
 

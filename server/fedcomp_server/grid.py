@@ -54,8 +54,8 @@ class CompressedGrid(Grid):
         preset: str = "balanced",
         uplink: Compressor | str | None = None,
         downlink: Compressor | str | None = None,
-        ratio: float | None = None,
-        max_upload_bytes: int | None = None,
+        ratio: float | str | None = None,
+        max_upload_bytes: int | str | None = None,
     ) -> None:
         settings = Settings(preset, uplink, downlink, ratio, max_upload_bytes)
         self._attach(grid, settings, Ledger(settings.ratio))

@@ -5,7 +5,8 @@ from logging import INFO, WARNING
 from flwr.common import log
 
 from fedcomp._sync.budget import Budget
-from fedcomp._sync.traffic import RunTraffic, Traffic, format_bytes
+from fedcomp._sync.traffic import RunTraffic, Traffic
+from fedcomp._words import format_bytes
 
 # For a run that does not say when it ends.
 _ROUNDS_TO_CHECK_RATIO = 30, 100, 1000

@@ -62,8 +62,8 @@ class CompressedStrategy(flower.Strategy):
         preset: str = "balanced",
         uplink: Compressor | str | None = None,
         downlink: Compressor | str | None = None,
-        ratio: float | None = None,
-        max_upload_bytes: int | None = None,
+        ratio: float | str | None = None,
+        max_upload_bytes: int | str | None = None,
     ) -> None:
         if not isinstance(inner, flower.Strategy | legacy.Strategy):
             raise TypeError(

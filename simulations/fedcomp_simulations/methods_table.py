@@ -3,36 +3,20 @@
 python -m fedcomp_simulations.methods_table docs/methods.md
 """
 
-import inspect
-import re
 import sys
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-import fedcomp
-from fedcomp._compressors.predicates import Predicate
-from fedcomp._compressors.rules import When
-from fedcomp._spec import REGISTRY
+from fedcomp._catalog import built_in
+from fedcomp._trial import measure
 
-from .timing import seconds
 from .workload import Model, Schedule, Workload
 
 _START, _END = "<!-- generated table -->", "<!-- end of generated table -->"
 _WARM_UP_ROUNDS = 10
 _DRAWS = 5
-
-
-def built_in_names() -> list[str]:
-    """Return each name that fedcomp itself gives a compressor."""
-    return [
-        name
-        for name, factory in REGISTRY.values()
-        if factory.__module__.startswith("fedcomp.")
-        and not (isinstance(factory, type) and issubclass(factory, Predicate | When))
-    ]
 
 
 def real_update(workload: Workload, rounds: int = _WARM_UP_ROUNDS) -> Model:
@@ -54,35 +38,20 @@ def silo_update() -> Model:
 def rows(update: Model) -> Iterator[str]:
     yield "| Name | Source | Unbiased | Bits per value | Error | Encode MB/s | Decode MB/s |"
     yield "|---|---|---|--:|--:|--:|--:|"
-    sources = {name: inspect.getdoc(factory) or "" for name, factory in REGISTRY.values()}
-    for name in sorted(built_in_names()):
-        compressor = fedcomp.from_spec(name)
-        is_signed = compressor._unsigned_part() is None
-        arrays = update if is_signed else {key: np.abs(x) for key, x in update.items()}
-        source = re.search(r"^Source: (.+)", sources[name], re.MULTILINE)
+    magnitudes = {name: np.abs(x) for name, x in update.items()}
+    for method in built_in():
+        arrays = update if method.is_signed else magnitudes
+        trials = [measure(arrays, method.compressor, seed) for seed in range(_DRAWS)]
+        seconds = np.min([(t.encode_seconds, t.decode_seconds) for t in trials], axis=0)
         cells = [
-            f"`{name}`" + ("" if is_signed else " (unsigned)"),
-            source[1] if source else "",
-            "yes" if compressor.unbiased else "no",
-            *_measure(compressor, arrays),
+            f"`{method.name}`" + ("" if method.is_signed else " (unsigned)"),
+            method.source,
+            "yes" if method.compressor.unbiased else "no",
+            f"{np.mean([trial.bits for trial in trials]):.2f}",
+            f"{np.mean([trial.error for trial in trials]):.2g}",
+            *(f"{float(f'{speed:.2g}'):.0f}" for speed in 4e-6 * trials[0].values / seconds),
         ]
         yield f"| {' | '.join(cells)} |"
-
-
-def _measure(compressor: fedcomp.Compressor, arrays: Mapping[str, np.ndarray]) -> list[str]:
-    flat = np.concatenate([x.ravel() for x in arrays.values()]).astype(np.float64)
-    payloads = [fedcomp.encode(arrays, compressor, seed=seed) for seed in range(_DRAWS)]
-    decoded = [np.concatenate([x.ravel() for x in fedcomp.decode(p).values()]) for p in payloads]
-    error = np.mean([np.sum((y - flat) ** 2) for y in decoded]) / np.sum(flat**2)
-    calls = (
-        partial(fedcomp.encode, arrays, compressor, seed=0),
-        partial(fedcomp.decode, payloads[0]),
-    )
-    return [
-        f"{8 * np.mean([len(p) for p in payloads]) / flat.size:.2f}",
-        f"{error:.2g}",
-        *(f"{float(f'{4e-6 * flat.size / seconds(call):.2g}'):.0f}" for call in calls),
-    ]
 
 
 def rewrite(page: Path, update: Model) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from fedcomp._sync.traffic import format_bytes
+from fedcomp._words import format_bytes
 
 from .experiment import LAST_ROUNDS, Outcome
 

@@ -9,6 +9,7 @@ import pytest
 from fedcomp_simulations import methods_table
 from fedcomp_simulations.digits import Digits
 from fedcomp_simulations.workload import Schedule
+from helpers import BUILT_IN
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,4 +46,4 @@ def test_the_table_of_methods_is_current(tmp_path):
     (page := tmp_path / "methods.md").write_text(written)
     methods_table.rewrite(page, methods_table.real_update(Digits(Schedule(2, 2, 1), 0), rounds=1))
     assert facts(page.read_text()) == facts(written)
-    assert len(facts(written)) == len(methods_table.built_in_names())
+    assert len(facts(written)) == len(BUILT_IN)

@@ -165,9 +165,7 @@ def test_damaged_data_is_named(capsys, tmp_path, zipped, damage, cause):
     assert re.search(f"t10k-images.*{cause}", refusal(capsys, "--workload", "silo"))
 
 
-@pytest.mark.parametrize(
-    ("module", "extra"), [("sklearn", "sim"), ("matplotlib", "sim"), ("torch", "torch")]
-)
+@pytest.mark.parametrize(("module", "extra"), [("sklearn", "sim"), ("torch", "torch")])
 def test_a_missing_extra_is_named(capsys, monkeypatch, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     assert f'pip install ".[{extra}]"' in refusal(capsys, "--workload", "silo")

@@ -1,0 +1,195 @@
+"""Try the compressors on your own update, and see what each would save."""
+
+import argparse
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import _tensors as tensors
+from .._catalog import built_in
+from .._compressors.base import Compressor
+from .._files.updates import difference
+from .._sync.settings import PRESETS, steered_uplink
+from .._tensors import Array
+from .._trial import measure
+from .._words import format_bytes
+from . import inputs
+from .errors import UsageError, check_plot_path, compressor, positive
+from .text import duration, print_json, print_table, remark, rounded
+
+_METHODS = (
+    *PRESETS,
+    *("entropy(bits=2)", "entropy(bits=4)", "lowrank(bits=0.25)", "topk(sparse_rate=0.99)"),
+    *("eden(bits=1)", "quantize(bits=4)", "nf4", "quantize(bits=8)", "bfloat16"),
+)
+_BANDWIDTH = r"\s*([\d.]+(?:e[-+]?\d+)?)\s*(?:([kmg]?)(bits?|bytes?|b|)(?:ps|/s)?)\s*"
+_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "first",
+        type=Path,
+        metavar="UPDATE|BEFORE",
+        help=f"an update, or a model before a round of training: {inputs.FORMATS}",
+    )
+    add("second", type=Path, nargs="?", metavar="AFTER", help="that model after the round")
+    add(
+        "--methods",
+        nargs="+",
+        action="extend",
+        metavar="SPEC",
+        help="specs, balanced, max, or all; default: a selection",
+    )
+    add("--clients", type=positive, default=10, metavar="N", help="in a round; default: 10")
+    add(
+        "--bandwidth",
+        default="10",
+        metavar="RATE",
+        help='a client\'s uplink in Mbit/s, or with a unit, as in "2 MB/s"; default: 10',
+    )
+    add("--seed", type=int, default=0, help="for the rounding; default: 0")
+    add("--plot", type=Path, metavar="FILE", help="draw error against bits, as .png, .svg or .pdf")
+    add("--json", action="store_true", help="print JSON, for scripts")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    paths = [path for path in (arguments.first, arguments.second) if path]
+    rate = bits_per_second(arguments.bandwidth)
+    methods = _methods(arguments.methods or _METHODS, arguments.clients)
+    if arguments.plot:
+        check_plot_path(arguments.plot, *paths)
+    rows = []
+    pace = 0.1 if sys.stderr.isatty() else 5  # A log file keeps every redraw.
+    update = _update(paths)
+    with tqdm(methods, unit="method", mininterval=pace, leave=False) as bar:
+        for preset, method in bar:
+            bar.set_postfix_str(str(method), refresh=sys.stderr.isatty())
+            try:
+                rows.append(_row(update, method, preset, arguments.seed, rate))
+            except ValueError as error:
+                bar.clear()
+                if len(methods) == 1:
+                    raise UsageError(error) from error
+                remark(f"left out: {error}")
+    if not rows:
+        raise UsageError("none of these methods can compress these tensors")
+    rows.sort(key=lambda row: row["bytes"])
+    values = sum(x.size for x in update.values())
+    figures = {
+        "tensors": len(update),
+        "values": values,
+        "float32_bytes": 4 * values,
+        "float32_transfer_seconds": 32 * values / rate,
+        "bits_per_second": rate,
+        "clients": arguments.clients,
+        "methods": rows,
+    }
+    (print_json if arguments.json else _print)(figures)
+    if arguments.plot:
+        from .tradeoff import plot
+
+        plot(rows, arguments.plot)
+        remark(f"plot written to {arguments.plot}")
+
+
+def bits_per_second(text: str) -> float:
+    """A bare number is in Mbit/s. As usual, B is a byte and b a bit."""
+    if match := re.fullmatch(_BANDWIDTH, text, re.IGNORECASE):
+        number, prefix, unit = match.groups()
+        scale = _PREFIXES[prefix.lower()] if prefix or unit else 1e6
+        scale *= 8 if unit == "B" or unit.lower().startswith("byte") else 1
+        try:
+            if 1 <= (rate := float(number) * scale) <= 1e15:
+                return rate
+        except ValueError:
+            pass
+    raise UsageError(f'--bandwidth takes a rate such as 10, 500kbit/s or "2 MB/s", not {text!r}')
+
+
+def _methods(specs: Sequence[str], clients: int) -> list[tuple[str | None, Compressor]]:
+    """Return each compressor, and the preset that it stands for, if any."""
+    methods: list[tuple[str | None, Compressor]] = []
+    for spec in specs:
+        if (word := spec.strip().lower()) in PRESETS:
+            methods.append((word, steered_uplink(PRESETS[word].least_bits(clients))))
+        elif word == "all":
+            methods += [(None, method.compressor) for method in built_in() if method.is_signed]
+        elif word == "lossless":
+            raise UsageError("lossless codes against the whole model, which compare does not try")
+        else:
+            methods.append((None, compressor(spec)))
+    return list(dict.fromkeys(methods))
+
+
+def _update(paths: list[Path]) -> dict[str, Array]:
+    models = [inputs.arrays_in(path) for path in paths]
+    update = difference(models[0], models[1], paths) if len(models) == 2 else models[0]
+    floats = {name: x for name, x in update.items() if tensors.is_float(x.dtype)}
+    if exact := [name for name, x in floats.items() if not tensors.can_round(x)]:
+        remark(
+            f"{len(exact)} tensors, such as {exact[0]!r}, have NaN or extreme values: sent whole"
+        )
+    if not any(tensors.peak(floats[name]) for name in floats.keys() - exact):
+        if len(paths) == 2:
+            raise UsageError(f"no finite float differs between {paths[0]} and {paths[1]}")
+        raise UsageError(f"{paths[0]} has no finite, non-zero floats to compress")
+    return update
+
+
+def _row(
+    update: Mapping[str, Array], method: Compressor, preset: str | None, seed: int, rate: float
+) -> dict[str, Any]:
+    trial = measure(update, method, seed)
+    return {
+        "spec": str(method),
+        "preset": preset,
+        "bytes": trial.nbytes,
+        "bits_per_value": trial.bits,
+        "ratio": trial.ratio,
+        "error": trial.error,
+        "unbiased": method.unbiased,
+        "encode_seconds": trial.encode_seconds,
+        "decode_seconds": trial.decode_seconds,
+        "transfer_seconds": 8 * trial.nbytes / rate,
+    }
+
+
+def _print(figures: Mapping[str, Any]) -> None:
+    plain, clients = figures["float32_bytes"], figures["clients"]
+    print(
+        f"{figures['values']:,} values. As float32 they take {format_bytes(plain)}, and "
+        f"{duration(figures['float32_transfer_seconds'])} at "
+        f"{rounded(figures['bits_per_second'] / 1e6)} Mbit/s.\n"
+    )
+    heads = "Bits/value", "Ratio", "Error", "Unbiased", "Encode", "Decode", "Transfer", "To paste"
+    rows = [
+        (
+            rounded(row["bits_per_value"]),
+            f"{rounded(row['ratio'])}x",
+            f"{row['error']:.2g}",
+            "yes" if row["unbiased"] else "no",
+            *(
+                f"{rounded(plain / 1e6 / max(row[key], 1e-9), 2)} MB/s"
+                for key in ("encode_seconds", "decode_seconds")
+            ),
+            duration(row["transfer_seconds"]),
+            f'preset="{row["preset"]}"' if row["preset"] else f'uplink="{row["spec"]}"',
+        )
+        for row in figures["methods"]
+    ]
+    print_table(">>><>>><", [heads, *rows])
+    print(
+        "\nError is squared error over squared norm, for one upload. If unbiased, it averages out:"
+        f"\n{clients} clients divide it by about {clients}, and it cancels further over rounds."
+    )
+    if any(row["preset"] for row in figures["methods"]):
+        print(
+            f"A preset's row is its least uplink rate for {clients} clients. In a run it spends "
+            "more where\ntraining needs it, and compresses the downloads too."
+        )

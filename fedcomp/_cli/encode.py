@@ -1,0 +1,41 @@
+"""Compress a file of tensors into a payload."""
+
+import argparse
+from pathlib import Path
+
+from .._files.write import check_target, replacing
+from .._trial import attempt
+from .._words import format_bytes, printable
+from . import inputs
+from .errors import UsageError, compressor
+from .text import rounded
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", type=Path, help=inputs.FORMATS)
+    add("output", type=Path, help="the payload to write, such as model.fc")
+    add(
+        "--method",
+        default="quantize(bits=8, rounding=nearest)",
+        metavar="SPEC",
+        help="default: %(default)s",
+    )
+    add("--seed", type=int, help="the same seed gives the same bytes")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    method = compressor(arguments.method)
+    check_target(arguments.output, arguments.input)
+    arrays = inputs.arrays_in(arguments.input)
+    try:
+        data, trial = attempt(arrays, method, arguments.seed)
+    except ValueError as error:
+        raise UsageError(error) from error
+    with replacing(arguments.output) as partial:
+        partial.write_bytes(data)
+    print(
+        f"{printable(str(arguments.output))}: {format_bytes(trial.nbytes)} with {method}. "
+        f"{rounded(trial.bits)} bits a value, {rounded(trial.ratio)}x against float32, "
+        f"error {trial.error:.2g}"
+    )

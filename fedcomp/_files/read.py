@@ -1,0 +1,168 @@
+"""Reads named arrays from a file, whose format is told by its content."""
+
+import importlib
+import importlib.util
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import _tensors as tensors
+from .._payload import Payload
+from .._tensors import Array
+from .._wire.envelope import START
+
+_OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # After the pickle's own header.
+_MODEL_KEYS = "state_dict", "model_state_dict", "model", "module", "net", "weights"
+# DataParallel and torch.compile put these before every name.
+_WRAPPERS = re.compile(r"((module|_orig_mod)\.)*")
+
+
+class FileError(ValueError):
+    """A file cannot be used. The message is one line, and names it."""
+
+
+@dataclass
+class Contents:
+    """A file's tensors, and a remark on anything that was changed or left out on the way."""
+
+    arrays: dict[str, Array]
+    notes: list[str] = field(default_factory=list)
+
+
+def read(path: Path) -> Contents:
+    with path.open("rb") as file:
+        head = file.read(64)
+    kind, reader = _format(path, head)
+    try:
+        found = reader(path)
+        arrays = {name: tensors.as_tensor(name, x) for name, x in found.arrays.items()}
+    except (FileError, MemoryError):
+        raise
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+        problem = "is not usable" if isinstance(error, TypeError) else "is cut short or damaged"
+        raise FileError(f"{path} looks like {kind}, but {problem}: {cause}") from error
+    if not arrays:
+        raise FileError(f"{path} holds no tensors")
+    prefixes = {match[0] for name in arrays if (match := _WRAPPERS.match(name))}
+    if len(prefixes) == 1 and (prefix := prefixes.pop()):
+        arrays = {name.removeprefix(prefix): x for name, x in arrays.items()}
+        found.notes.append(f"removed {prefix!r} from the start of every name")
+    return Contents(arrays, found.notes)
+
+
+def _format(path: Path, head: bytes) -> tuple[str, Callable[[Path], Contents]]:
+    if head.startswith(b"\x93NUMPY"):
+        return "a .npy file", _npy
+    if head.startswith(START):
+        return "a fedcomp payload", lambda path: Contents(dict(Payload(path.read_bytes())))
+    if head[8:9] == b"{" and head[5:8] == bytes(3):
+        return "a .safetensors file", _safetensors
+    if head.startswith(b"PK"):
+        return "a .npz file or a PyTorch checkpoint", _archive
+    if head.startswith(b"\x80") and _OLD_TORCH in head:
+        return "a PyTorch checkpoint", _checkpoint
+    if not head:
+        raise FileError(f"{path} is empty")
+    if head.startswith(b"version https://git-lfs"):
+        raise FileError(f"{path} is a Git LFS pointer: run `git lfs pull` to get the real file")
+    what = "a pickle, which could run code" if head.startswith(b"\x80") else "of an unknown format"
+    raise FileError(f"{path} is {what}. Use .npz, .npy, .safetensors or a file from torch.save")
+
+
+def _npy(path: Path) -> Contents:
+    with path.open("rb") as file:
+        return Contents({"arr_0": _array(file)})
+
+
+def _array(file: Any) -> Array:
+    try:
+        return np.lib.format.read_array(file, allow_pickle=False)
+    except ValueError as error:
+        if "allow_pickle" in str(error):
+            raise TypeError("it holds Python objects, and reading those could run code") from error
+        raise
+
+
+def _archive(path: Path) -> Contents:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.namelist()
+        if not any(member.endswith("data.pkl") for member in members):
+            if other := [member for member in members if not member.endswith(".npy")]:
+                raise FileError(f"{path} is a zip archive of other things, such as {other[0]!r}")
+            arrays = {}
+            for member in members:
+                with archive.open(member) as file:
+                    arrays[member.removesuffix(".npy")] = _array(file)
+            return Contents(arrays)
+    if any(member.endswith("constants.pkl") for member in members):
+        raise FileError(f"{path} is a TorchScript program: save its state_dict() instead")
+    return _checkpoint(path)
+
+
+def _safetensors(path: Path) -> Contents:
+    from safetensors import safe_open
+
+    tensors.dtype_named("bfloat16")  # NumPy must know the name before it is asked for it.
+    with safe_open(path, "numpy") as file:
+        names = file.offset_keys()
+        for name in names:
+            if (dtype := file.get_slice(name).get_dtype()).startswith(("F8", "F6", "F4")):
+                raise TypeError(f"{name!r} has dtype {dtype}, which fedcomp does not handle")
+        return Contents({name: file.get_tensor(name) for name in names})
+
+
+def _checkpoint(path: Path) -> Contents:
+    if importlib.util.find_spec("torch") is None:
+        raise FileError(f"{path} is a PyTorch checkpoint, and torch is not installed")
+    torch = importlib.import_module("torch")
+    try:
+        # An open file, because torch chooses another reader for some names.
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if not (found := re.search(r"GLOBAL ([\w.]+)", str(error))):
+            raise
+        raise FileError(
+            f"{path} holds a {found[1]} object, and loading that could run code. "
+            "Save model.state_dict() alone"
+        ) from error
+    notes = []
+    while isinstance(saved, Mapping) and (key := _model_key(saved)):
+        if others := [str(other) for other in saved if other != key]:
+            notes.append(f"took {key!r}, and left out {_listed(others)}")
+        saved = saved[key]
+    leaves: dict[str, Any] = {}
+    for name, leaf in _leaves(saved, ""):
+        if name in leaves:
+            raise FileError(f"{path} has two entries that would both be named {name!r}")
+        leaves[name] = leaf
+    if others := [name for name, x in leaves.items() if not torch.is_tensor(x)]:
+        notes.append(f"left out what is not a tensor: {_listed(others)}")
+    return Contents({name: x for name, x in leaves.items() if torch.is_tensor(x)}, notes)
+
+
+def _model_key(saved: Mapping[Any, Any]) -> str | None:
+    return next((key for key in _MODEL_KEYS if isinstance(saved.get(key), Mapping)), None)
+
+
+def _leaves(saved: object, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(saved, list | tuple):
+        saved = {i if name else f"arr_{i}": item for i, item in enumerate(saved)}
+    if isinstance(saved, Mapping):
+        for key, item in saved.items():
+            yield from _leaves(item, f"{name}.{key}" if name else str(key))
+    else:
+        yield name or "arr_0", saved
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(map(repr, names[:4])) + more

@@ -1,0 +1,75 @@
+"""Tries a compressor on some arrays, for its bytes, error and speed."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import _tensors as tensors
+from ._compressors.base import Compressor
+from ._payload import Payload, encode
+from ._tensors import Array
+
+_CHUNK = 2**18
+# A shorter trial is repeated, since much of it may have gone to loading compiled code.
+_LONG_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class Trial:
+    """``error`` is squared error over squared norm, for the tensors that may be rounded."""
+
+    values: int
+    nbytes: int
+    error: float
+    encode_seconds: float
+    decode_seconds: float
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.nbytes / max(self.values, 1)
+
+    @property
+    def ratio(self) -> float:
+        return 4 * self.values / self.nbytes
+
+
+def measure(arrays: Mapping[str, Array], compressor: Compressor, seed: int) -> Trial:
+    first = attempt(arrays, compressor, seed)[1]
+    is_long = first.encode_seconds + first.decode_seconds > _LONG_SECONDS
+    is_large = first.values > 2**24
+    return first if is_long and is_large else attempt(arrays, compressor, seed)[1]
+
+
+def attempt(
+    arrays: Mapping[str, Array], compressor: Compressor, seed: int | None
+) -> tuple[bytes, Trial]:
+    """Encode once, and decode one tensor at a time so that no second model is held."""
+    started = time.perf_counter()
+    data = encode(arrays, compressor, seed=seed)
+    encoded = time.perf_counter()
+    payload = Payload(data)
+    decoding, sums = time.perf_counter() - encoded, np.zeros(2)
+    for name, x in arrays.items():
+        before = time.perf_counter()
+        decoded = payload[name]
+        decoding += time.perf_counter() - before
+        if tensors.can_round(x):
+            sums += _squares(x.reshape(-1), decoded.reshape(-1))
+        del decoded
+    error = float(sums[0] / sums[1]) if sums[1] else 0.0
+    values = sum(math.prod(x.shape) for x in arrays.values())
+    return data, Trial(values, len(data), error, encoded - started, decoding)
+
+
+def _squares(x: Array, decoded: Array) -> tuple[float, float]:
+    error = norm = 0.0
+    for start in range(0, len(x), _CHUNK):
+        wanted = x[start : start + _CHUNK].astype(np.float64)
+        gap = decoded[start : start + _CHUNK].astype(np.float64)
+        gap -= wanted
+        error += np.einsum("i,i", gap, gap)
+        norm += np.einsum("i,i", wanted, wanted)
+    return error, norm
