@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fedcomp_client.secure import secure_mod
     from fedcomp_client.state_dicts import from_state_dict, to_state_dict
     from fedcomp_server.grid import CompressedGrid
+    from fedcomp_server.report import write_report
     from fedcomp_server.secure import CompressedSecAgg
     from fedcomp_server.strategy import CompressedStrategy
 
@@ -45,6 +46,7 @@ __all__ = [
     "register",
     "secure_mod",
     "to_state_dict",
+    "write_report",
 ]
 
 _LAZY = {
@@ -56,6 +58,7 @@ _LAZY = {
     "from_state_dict": "fedcomp_client.state_dicts",
     "secure_mod": "fedcomp_client.secure",
     "to_state_dict": "fedcomp_client.state_dicts",
+    "write_report": "fedcomp_server.report",
 }
 
 

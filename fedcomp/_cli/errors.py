@@ -34,6 +34,11 @@ def compressor(spec: str) -> Compressor:
 
 
 def check_plot_path(path: Path, *inputs: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UsageError(f"the plot's name must end in .png, .svg or .pdf, unlike {path}")
+    check_ending(path, "plot", ".png", ".svg", ".pdf")
     check_target(path, *inputs)
+
+
+def check_ending(path: Path, what: str, *endings: str) -> None:
+    if path.suffix.lower() not in endings:
+        listed = f"{', '.join(endings[:-1])} or {endings[-1]}"
+        raise UsageError(f"the {what}'s name must end in {listed}, unlike {path}")

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from .._files.read import FileError, read
+from .._files.errors import FileError
+from .._files.read import read
 from .._payload import Payload
 from .._tensors import Array
 from .._wire.envelope import START

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from fedcomp_simulations.catalog import SCHEDULES, WITHOUT_FASHION
 
+from .._files.write import check_target
 from .._sync.settings import Settings
 from . import workloads
-from .errors import UsageError, check_plot_path
+from .errors import UsageError, check_ending, check_plot_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ratio", help="aim for this many times fewer bytes in total")
     workloads.add_arguments(parser)
     add("--plot", type=Path, metavar="FILE", help="default: fedcomp-WORKLOAD.png")
+    add("--report", type=Path, metavar="FILE", help="write the run's report, as .html or .json")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -32,6 +34,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError(error) from error
     path = arguments.plot or Path(f"fedcomp-{arguments.workload}.png")
     check_plot_path(path)
+    if arguments.report:
+        check_ending(arguments.report, "report", ".html", ".json")
+        check_target(arguments.report)
     if arguments.workload in WITHOUT_FASHION and (arguments.data or arguments.download):
         raise UsageError("--data and --download go with --workload silo and its like")
     workload = workloads.build(arguments.workload, arguments.seed, arguments)
@@ -53,10 +58,12 @@ def run(arguments: argparse.Namespace) -> None:
         pace = 0.1 if sys.stderr.isatty() else 10  # A log file keeps every redraw.
         for label, chosen in ("plain  ", None), ("fedcomp", options):
             with tqdm(total=schedule.rounds, desc=label, unit="round", mininterval=pace) as bar:
-                outcomes.append(experiment.run(workload, chosen, bar.update))
+                outcomes.append(experiment.run(workload, chosen, bar.update, arguments.report))
     finally:
         flower_log.removeFilter(experiment.is_worth_showing)
     plain, compressed = outcomes
     print(report.table(plain, compressed))
     report.plot({title: {"plain Flower": plain, "fedcomp": compressed}}, path)
     print(f"Plot written to {path}")
+    if arguments.report:
+        print(f"Report written to {arguments.report}")

@@ -17,15 +17,12 @@ from .. import _tensors as tensors
 from .._payload import Payload
 from .._tensors import Array
 from .._wire.envelope import START
+from .errors import FileError
 
 _OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # After the pickle's own header.
 _MODEL_KEYS = "state_dict", "model_state_dict", "model", "module", "net", "weights"
 # DataParallel and torch.compile put these before every name.
 _WRAPPERS = re.compile(r"((module|_orig_mod)\.)*")
-
-
-class FileError(ValueError):
-    """A file cannot be used. The message is one line, and names it."""
 
 
 @dataclass

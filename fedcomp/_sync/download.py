@@ -8,7 +8,7 @@ from fedcomp_kernels import parallel
 from .._entries import Methods
 from .._wire.envelope import MAX_BYTES, Kind, seal, unseal
 from .._wire.fields import PayloadError, expect, expect_int, expect_list, reading
-from .._wire.shorthand import lengthen, shorten
+from .._wire.shorthand import costs, lengthen, shorten
 from .changes import read_change
 from .checkpoints import Checkpoint
 from .lattice import Held, Version, digest_of, layout_of
@@ -49,7 +49,10 @@ class Download:
     terms: Terms
 
 
-def write_download(publication: "Publication", holding: Holding, terms: Terms) -> bytes:
+def write_download(
+    publication: "Publication", holding: Holding, terms: Terms
+) -> tuple[bytes, dict[str, int]]:
+    """Return the message, and the bytes that each tensor takes in it."""
     base, known, routes = publication.route(*holding)
     methods = Methods()
     fields = [
@@ -57,9 +60,12 @@ def write_download(publication: "Publication", holding: Holding, terms: Terms) -
         for route in routes
     ]
     layout = write_layout(layout_of(publication.version), known)
-    news = (None, None) if base == publication.digest else (publication.digest, shorten(fields, []))
+    target, items = (
+        (None, None) if base == publication.digest else (publication.digest, shorten(fields, []))
+    )
     said = terms if terms.stage else terms[:-1]
-    return seal(Kind.DOWNLOAD, [base, news[0], layout, methods.specs(), news[1], *said])
+    data = seal(Kind.DOWNLOAD, [base, target, layout, methods.specs(), items, *said])
+    return data, costs(items or [], publication.version)
 
 
 def read_download(

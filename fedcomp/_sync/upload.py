@@ -27,7 +27,7 @@ from .._wire.fields import (
     write_array,
 )
 from .._wire.integers import add_into, write_dense, write_sparse
-from .._wire.shorthand import lengthen, shorten
+from .._wire.shorthand import costs, lengthen, shorten
 from . import traits
 from .lattice import COARSEST_SHIFT, Held, Version, digest_of, from_pattern, layout_of, to_pattern
 from .layout import read_layout, write_layout
@@ -190,6 +190,8 @@ class Upload:
                         raise PayloadError("it is tied to a tensor of another dtype or shape")
                     field = first.field
             self._tensors[name] = _Tensor(field, form, base_name)
+        with reading("the tensors"):
+            self.costs = costs(fields, names)
 
     def form(self, name: str) -> Form:
         """NumPy strategies cannot work in bfloat16, so it is widened unless they sent it."""

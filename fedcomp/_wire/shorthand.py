@@ -4,9 +4,11 @@ A field is a list, or a tie, which is a position. A negative number stands for t
 fields. Bare bytes repeat the last list, with those bytes as its last item.
 """
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
+from .envelope import packed_length
 from .fields import PayloadError, expect
 
 
@@ -42,6 +44,17 @@ def lengthen(items: object, count: int, blank: list[int]) -> list[Any]:
     if len(fields) != count:
         raise PayloadError(f"the list of tensors does not have the layout's {count} items")
     return fields
+
+
+def costs(items: list[Any], names: Iterable[str]) -> dict[str, int]:
+    """Return the bytes that each tensor takes among shortened items. Blank ones are left out."""
+    found, remaining = {}, iter(names)
+    for item in items:
+        if type(item) is int and item < 0:
+            next(itertools.islice(remaining, -item - 1, None))
+        else:
+            found[next(remaining)] = packed_length(item)
+    return found
 
 
 def _is_simple(items: list[Any]) -> bool:

@@ -1,16 +1,13 @@
-"""Packs each outgoing message for its node, and unpacks the reply."""
+"""Sees each errand through, to a reply that the strategy can use or to an error."""
 
-import copy
 from collections.abc import Sequence
 from logging import WARNING
 
-from flwr.app import ArrayRecord, Error, Message, RecordDict
+from flwr.app import ArrayRecord, Error, Message
 from flwr.common import log
 from flwr.common.constant import ErrorCode
 
-from fedcomp._compressors.base import RAW
-from fedcomp._compressors.entropy import Entropy
-from fedcomp._sync.download import QUESTION, Holding, Terms, read_miss, write_download
+from fedcomp._sync.download import read_miss
 from fedcomp._sync.proposals import Ask, read_proposal
 from fedcomp._sync.settings import Settings
 from fedcomp._sync.upload import Upload
@@ -24,10 +21,9 @@ from .broker import Broker
 from .errands import Errand, Planner
 from .ledger import Ledger
 from .nodes import Nodes
+from .packer import Packer
 from .replies import checked_record, misshapen
 
-# A difference from what we think is held, one from what is really held, then the whole model.
-_MOST_MISSES = 2
 # What an app or another mod may answer when it is handed a packed model.
 _APP_ERRORS = (
     ErrorCode.UNKNOWN,
@@ -43,6 +39,7 @@ class Courier:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self._settings, self._ledger = settings, ledger
         self._planner, self._nodes = Planner(settings, ledger), Nodes()
+        self.packer = Packer(settings, ledger, self._planner, self._nodes)
         self.broker, self._has_warned = Broker(), False
 
     def prepare(self, messages: Sequence[Message]) -> list[Errand]:
@@ -56,36 +53,6 @@ class Courier:
                 received[channel(key)] = errand.nonce
         return errands
 
-    def pack(self, errand: Errand) -> Message:
-        """Return the next message to send for an errand."""
-        original = errand.original
-        if self._nodes.seen(errand.node).has_mod is False and not self._is_capped(errand):
-            errand.models = {}
-        errand.is_asking = bool(errand.failure) or self._may_have_checkpoint(errand)
-        outgoing = {
-            key: self._download(errand, key) if key in errand.models else record
-            for key, record in original.content.array_records.items()
-            if not errand.reply_keys or key in errand.reply_keys
-        }
-        sent = sum(map(serialised_bytes, outgoing.values()))
-        self._ledger.add(errand.round_index, bytes_down=sent)
-        is_resumed = bool(errand.reply_keys)
-        content = (
-            RecordDict(dict(outgoing))
-            if is_resumed
-            else records.replaced(original.content, outgoing)
-        )
-        errand.attempts += 1
-        if errand.attempts == 1:
-            # The copy shares its metadata, so the caller sees the id that Flower assigns.
-            message = copy.copy(original)
-            message.content = content
-            return message
-        meta = original.metadata
-        return Message(
-            content, errand.node, meta.message_type, ttl=meta.ttl, group_id=meta.group_id
-        )
-
     def unpack(self, errand: Errand, reply: Message) -> Message | None:
         """Return the reply as the strategy should see it, or None if the errand is not done.
 
@@ -94,7 +61,8 @@ class Courier:
         if reply.has_error():
             return self._failed(errand, reply)
         node, arrays = self._nodes.seen(errand.node), reply.content.array_records
-        self._ledger.add(errand.round_index, bytes_up=sum(map(serialised_bytes, arrays.values())))
+        arrived = sum(map(serialised_bytes, arrays.values()))
+        self._ledger.add(errand.round_index, errand.node, bytes_up=arrived)
         miss, payloads = records.miss_in(reply.content), records.payloads(reply.content)
         if miss or payloads:
             node.has_mod = True
@@ -104,7 +72,7 @@ class Courier:
             return self._failed(errand, errand.failure)
         try:
             if miss:
-                self._mend(errand, *read_miss(miss))
+                self.packer.mend(errand, *read_miss(miss))
                 return None
             node.held.update({channel(key): model.digest for key, model in errand.models.items()})
             answers = {self._sent_key(errand, key, reply): key for key in payloads}
@@ -121,7 +89,7 @@ class Courier:
             return self.refuse(errand, f"the reply of node {errand.node} was dropped: {error}")
         content = records.replaced(errand.first_reply or reply.content, opened)
         unpacked = sum(map(float32_bytes, content.array_records.values()))
-        self._ledger.add(errand.round_index, float32_up=unpacked)
+        self._ledger.add(errand.round_index, errand.node, float32_up=unpacked)
         if errand.attempts > 1:
             return Message(content, reply_to=errand.original)
         reply.content = content  # In place, so that each payload is freed once it is parsed.
@@ -138,8 +106,9 @@ class Courier:
             for (errand, reply), is_odd in zip(done, odd, strict=True)
         ]
 
-    def abandon(self, errand: Errand) -> None:
+    def abandon(self, errand: Errand, event: str = "no reply", detail: str = "") -> None:
         """Note that the strategy will never see this errand's upload."""
+        self._note(errand, event, detail)
         received = self._nodes.seen(errand.node).received
         for key, before in errand.received.items():
             if received.get(channel(key)) == errand.nonce:
@@ -147,7 +116,7 @@ class Courier:
 
     def refuse(self, errand: Errand, reason: str) -> Message:
         """Give an errand up, and return its error reply. The reason may quote a client."""
-        self.abandon(errand)
+        self.abandon(errand, "dropped", reason)
         text = printable(reason[:_LONGEST_REASON])
         log(WARNING, "fedcomp: %s", text)
         return records.refusal(errand.original, text)
@@ -165,6 +134,9 @@ class Courier:
         """Whether a failure could be due to a node's not having the mod."""
         return bool(errand.models) and not self._nodes.seen(errand.node).has_mod
 
+    def _note(self, errand: Errand, event: str, detail: str) -> None:
+        self._ledger.journal.note_event(errand.round_index, errand.node, event, detail)
+
     def _failed(self, errand: Errand, reply: Message) -> Message | None:
         reason, node = reply.error.reason or "", self._nodes.seen(errand.node)
         is_from_app = reply.error.code in _APP_ERRORS and "fedcomp: " not in reason
@@ -175,11 +147,12 @@ class Courier:
             return None
         if node.has_mod is False:  # It fails without compression too, so that proved nothing.
             node.has_mod = None
-        self.abandon(errand)
+        self.abandon(errand, "error reply", reason)
         return reply if errand.attempts == 1 else Message(reply.error, reply_to=errand.original)
 
     def _lacks_mod(self, errand: Errand) -> Message | None:
         self._nodes.seen(errand.node).has_mod, errand.failure = False, None
+        self._note(errand, "uncompressed", "it lacks the mod, or has another mod before it")
         if not self._has_warned:
             self._has_warned = True
             log(
@@ -188,51 +161,9 @@ class Courier:
                 "uncompressed. List it first: ClientApp(mods=[fedcomp.compression_mod, ...])",
                 errand.node,
             )
-        if self._is_capped(errand):
+        if self.packer.is_capped(errand):
             return self.refuse(errand, f"node {errand.node} lacks the mod, so it has no cap")
         return None
-
-    def _is_capped(self, errand: Errand) -> bool:
-        return bool(self._settings.max_upload_bytes and errand.uplinks)
-
-    def _may_have_checkpoint(self, errand: Errand) -> bool:
-        """Whether to find out first if a new node has the model that the run started from."""
-        held = self._nodes.seen(errand.node).held
-        return not errand.attempts and any(
-            model.origin and channel(key) not in held for key, model in errand.models.items()
-        )
-
-    def _download(self, errand: Errand, key: str) -> ArrayRecord:
-        if errand.is_asking:
-            return records.pack(QUESTION)
-        model, held = errand.models[key], self._nodes.seen(errand.node).held.get(channel(key))
-        terms = Terms(None, errand.nonce)
-        if uplink := errand.uplinks.get(key):
-            is_stateless = uplink == RAW or isinstance(uplink, Entropy)
-            received = None if is_stateless else errand.received[key]
-            cap, stage = self._settings.max_upload_bytes, errand.stages.get(key)
-            terms = Terms(str(uplink), errand.nonce, cap, received, stage)
-        request = model, Holding(held, errand.checkpoint), terms
-        if request not in errand.downloads:
-            errand.downloads[request] = records.pack(write_download(*request))
-        values = max(sum(x.size for x in model.exact.values()), 1)
-        bits = 8 * serialised_bytes(errand.downloads[request]) / values
-        self._planner.channel(key).steering.note_download(bits, model.versions_since(held))
-        return errand.downloads[request]
-
-    def _mend(self, errand: Errand, holdings: dict[str, Holding], reason: str) -> None:
-        errand.misses += not errand.is_asking
-        if errand.misses > _MOST_MISSES:
-            raise PayloadError(f"it could not read the model: {reason!r}")
-        if errand.reply_keys:
-            raise PayloadError(f"it lost its state while it was holding its update: {reason!r}")
-        errand.checkpoint = frozenset()
-        for key, model in errand.models.items():
-            holding = holdings.get(key, Holding()) if errand.misses < _MOST_MISSES else Holding()
-            self._nodes.seen(errand.node).held[channel(key)] = holding.digest
-            shared = holding.checkpoint & {recall.name for recall in model.origin.values()}
-            errand.checkpoint |= shared
-            self._planner.channel(key).note_checkpoint(found=bool(shared))
 
     def _sent_key(self, errand: Errand, reply_key: str, reply: Message) -> str:
         key = records.counterpart(reply_key, errand.reply_keys or errand.models, reply.content)
@@ -255,6 +186,7 @@ class Courier:
     def _open(self, errand: Errand, key: str, data: bytes) -> ArrayRecord:
         sent, ours, asked = errand.models[key], self._planner.channel(key), errand.original.content
         upload = Upload(data, sent.exact, sent.version, errand.uplinks[key])
+        self._ledger.journal.note_costs(channel(key), "bytes_up", upload.costs)
         # Clients see the steps, so under privacy those must follow only the noised models.
         is_private = self._settings.is_private or privacy.clients_clip(asked)
         is_bounded = self._settings.enforces_norm and not self._settings.is_lossless

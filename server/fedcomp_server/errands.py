@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 
@@ -18,6 +19,9 @@ from fedcomp_client import records
 from . import privacy
 from .ledger import Ledger
 
+# Each download, and the bytes of each of its tensors.
+Downloads: TypeAlias = dict[tuple[object, ...], tuple[ArrayRecord, dict[str, int]]]
+
 
 @dataclass
 class Errand:
@@ -29,7 +33,7 @@ class Errand:
     nonce: int
     round_index: int
     # Shared by the errands of a batch, so that each distinct download is encoded once.
-    downloads: dict[tuple[object, ...], ArrayRecord] = field(repr=False)
+    downloads: Downloads = field(repr=False)
     # For each record, the node's last upload that counted before this one.
     received: dict[str, int | None] = field(default_factory=dict)
     attempts: int = 0
@@ -71,19 +75,21 @@ class Planner:
     def plan(self, messages: Sequence[Message]) -> list[Errand]:
         self._batches += 1
         published, uplinks = self._publish(messages)
-        downloads: dict[tuple[object, ...], ArrayRecord] = {}
+        downloads: Downloads = {}
         errands, index = [], len(self._ledger.traffic.rounds) - 1
         repeats: Counter[int] = Counter()
         for message in messages:
             sent, kind = message.content.array_records, category(message)
-            self._ledger.add(index, float32_down=sum(map(records.float32_bytes, sent.values())))
+            node = message.metadata.dst_node_id
+            plain = sum(map(records.float32_bytes, sent.values()))
+            self._ledger.add(index, node, float32_down=plain)
             mine = {
                 key: published[key, id(record)]
                 for key, record in sent.items()
                 if kind != MessageType.QUERY and (key, id(record)) in published
             }
-            repeats[message.metadata.dst_node_id] += 1
-            unique = self._batches, repeats[message.metadata.dst_node_id]
+            repeats[node] += 1
+            unique = self._batches, repeats[node]
             nonce = int.from_bytes(fingerprint(*unique, *(p.digest for p in mine.values()))[:4])
             chosen = (
                 uplinks if kind == MessageType.TRAIN and self._settings.asks_for_uploads else {}
@@ -91,7 +97,20 @@ class Planner:
             if privacy.clients_clip(message.content) and not self._settings.uplink:
                 chosen = dict.fromkeys(chosen, RAW)  # Rounding would lengthen a clipped update.
             errands.append(Errand(message, mine, chosen, nonce, index, downloads))
+        self._note_steps(errands)
         return errands
+
+    def _note_steps(self, errands: Sequence[Errand]) -> None:
+        distinct = {
+            (key, id(model), bool(errand.uplinks)): errand
+            for errand in errands
+            for key, model in errand.models.items()
+        }
+        for (key, *_), errand in distinct.items():
+            version, uplink = errand.models[key].version, errand.uplinks.get(key)
+            self._ledger.journal.note_steps(
+                errand.round_index, records.channel(key), version, uplink
+            )
 
     def _publish(
         self, messages: Sequence[Message]

@@ -67,7 +67,7 @@ class CompressedGrid(Grid):
             raise ValueError(
                 "this grid is already compressed: use CompressedStrategy or CompressedGrid"
             )
-        self._grid, self._ledger = grid, ledger
+        self._grid, self._settings, self._ledger = grid, settings, ledger
         self.traffic, self._courier = ledger.traffic, Courier(settings, ledger)
         self._lock = threading.RLock()  # The legacy server sends from a thread for each client.
         # By the id that the caller knows: the id in flight, which differs after a resend.
@@ -155,7 +155,7 @@ class CompressedGrid(Grid):
 
     def _push(self, errands: list[Errand]) -> tuple[list[str], list[str]]:
         """Return the Grid's answer, and each errand's id, which is empty if it was not sent."""
-        packed = [self._courier.pack(errand) for errand in errands]
+        packed = [self._courier.packer.pack(errand) for errand in errands]
         ids = list(self._grid.push_messages(packed))
         if len(ids) == len(packed):
             return ids, ids

@@ -8,6 +8,8 @@ from fedcomp._sync.budget import Budget
 from fedcomp._sync.traffic import RunTraffic, Traffic
 from fedcomp._words import format_bytes
 
+from .journal import Journal
+
 # For a run that does not say when it ends.
 _ROUNDS_TO_CHECK_RATIO = 30, 100, 1000
 
@@ -16,7 +18,7 @@ class Ledger:
     """The bytes so far, and the budget that they are held to, if there is one."""
 
     def __init__(self, ratio: float | None, planned_rounds: int | None = None) -> None:
-        self.traffic = RunTraffic()
+        self.traffic, self.journal = RunTraffic(), Journal()
         self.budget = Budget(ratio, planned_rounds) if ratio else None
         self._planned_rounds, self._unreported = planned_rounds, False
 
@@ -28,9 +30,9 @@ class Ledger:
             self.check_ratio()
         self.traffic.rounds.append(Traffic())
 
-    def add(self, round_index: int, **amounts: int) -> None:
+    def add(self, round_index: int, node: int, **amounts: int) -> None:
         self._unreported = True
-        for tally in self.traffic, self.traffic.rounds[round_index]:
+        for tally in self.traffic, self.traffic.rounds[round_index], self.journal.client(node):
             for name, amount in amounts.items():
                 setattr(tally, name, getattr(tally, name) + amount)
 

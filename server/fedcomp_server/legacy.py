@@ -100,7 +100,7 @@ class LegacyCourier:
         return good, [*raised, *(item for item in done if id(item) not in chosen)]
 
     def _packed(self, ins: FitIns | EvaluateIns, errand: Errand) -> FitIns | EvaluateIns:
-        payloads = records.payloads(self._courier.pack(errand).content)
+        payloads = records.payloads(self._courier.packer.pack(errand).content)
         if not payloads:
             return ins
         return replace(ins, parameters=Parameters(list(payloads.values()), records.STYPE))

@@ -101,6 +101,7 @@ class CompressedSecAgg:
             workflow(proxy, context)
         finally:
             self._ledger.report()
+        self._ledger.journal.metrics.note_history(cast(LegacyContext, context).history)
 
 
 class _Fit:

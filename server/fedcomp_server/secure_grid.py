@@ -78,10 +78,16 @@ class SecureGrid(CompressedGrid):
     def _count(self, direction: str, messages: Iterable[Message]) -> list[Message]:
         """Keys, shares and masked vectors all travel in configs."""
         messages = list(messages)
-        configs = [m.content.config_records for m in messages if m.has_content()]
-        ours = [c[key] for c in configs for key in (RECORD_KEY_CONFIGS, PLAN_KEY) if key in c]
-        size = sum(packed_length(dict(config)) for config in ours)
-        self._ledger.add(len(self.traffic.rounds) - 1, **{direction: size})
+        for message in messages:
+            meta, configs = (
+                message.metadata,
+                message.has_content() and message.content.config_records,
+            )
+            node = meta.dst_node_id if direction == "bytes_down" else meta.src_node_id
+            for key in RECORD_KEY_CONFIGS, PLAN_KEY:
+                if configs and key in configs:
+                    size = packed_length(dict(configs[key]))
+                    self._ledger.add(len(self.traffic.rounds) - 1, node, **{direction: size})
         return messages
 
     def _widened(self, errand: Errand, reply: Message) -> Message:
@@ -98,5 +104,7 @@ class SecureGrid(CompressedGrid):
                 errand, f"the reply of node {errand.node} was dropped: {error}"
             )
         config[Key.MASKED_PARAMETERS] = list(map(ndarray_to_bytes, vectors))
-        self._ledger.add(errand.round_index, float32_up=4 * sum(self.round.plan.sizes.values()))
+        self._ledger.add(
+            errand.round_index, errand.node, float32_up=4 * sum(self.round.plan.sizes.values())
+        )
         return reply

@@ -21,6 +21,7 @@ from .errands import category
 from .grid import CompressedGrid
 from .ledger import Ledger
 from .legacy import Failures, LegacyCourier, Orders
+from .metrics import IN_TRAINING, ON_CLIENTS, ON_SERVER
 
 
 class CompressedStrategy(flower.Strategy):
@@ -100,6 +101,7 @@ class CompressedStrategy(flower.Strategy):
         finally:
             self._ledger.report()
         self._ledger.check_ratio()
+        self._ledger.journal.metrics.note_result(result)
         return result
 
     def configure_train(
@@ -181,7 +183,9 @@ class _LegacyStrategy(CompressedStrategy, legacy.Strategy):
                 "the workflow in fedcomp.CompressedSecAgg"
             )
         results, failures = self._courier.unpack(MessageType.TRAIN, server_round, results, failures)
-        return self._inner.aggregate_fit(server_round, results, failures)
+        outcome = self._inner.aggregate_fit(server_round, results, failures)
+        self._ledger.journal.metrics.note(IN_TRAINING, server_round, outcome[1])
+        return outcome
 
     def configure_evaluate(  # type: ignore[override]
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -200,10 +204,14 @@ class _LegacyStrategy(CompressedStrategy, legacy.Strategy):
     ) -> Any:
         outcome = self._courier.unpack(MessageType.EVALUATE, server_round, results, failures)
         self._ledger.report()
-        return self._inner.aggregate_evaluate(server_round, *outcome)
+        judged = self._inner.aggregate_evaluate(server_round, *outcome)
+        self._ledger.journal.metrics.note_evaluation(ON_CLIENTS, server_round, judged)
+        return judged
 
     def evaluate(self, server_round: int, parameters: Parameters) -> Any:
-        return self._inner.evaluate(server_round, parameters=parameters)
+        judged = self._inner.evaluate(server_round, parameters=parameters)
+        self._ledger.journal.metrics.note_evaluation(ON_SERVER, server_round, judged)
+        return judged
 
 
 class _StrategyGrid(CompressedGrid):

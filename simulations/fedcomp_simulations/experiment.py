@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAdam, FedAvg
 
-from fedcomp import CompressedStrategy, compression_mod
+from fedcomp import CompressedStrategy, compression_mod, write_report
 from fedcomp.testing import Federation
 from fedcomp_client.records import to_record
 
@@ -68,7 +69,10 @@ class Examiner:
 
 
 def run(
-    workload: Workload, options: Mapping[str, Any] | None, after_round: Callable[[], object]
+    workload: Workload,
+    options: Mapping[str, Any] | None,
+    after_round: Callable[[], object],
+    report: Path | None = None,
 ) -> Outcome:
     """Train with these options to CompressedStrategy, or with None, without fedcomp.
 
@@ -98,6 +102,11 @@ def run(
     if isinstance(strategy, CompressedStrategy):
         outcome.bytes_up = [tally.bytes_up for tally in strategy.traffic.rounds]
         outcome.bytes_down = [tally.bytes_down for tally in strategy.traffic.rounds]
+        if report:
+            name = "test loss" if workload.measures_loss else "test accuracy"
+            write_report(
+                strategy, report, metrics={r: {name: q} for r, q in outcome.quality.items()}
+            )
     else:
         each_round = schedule.per_round * 4 * sum(array.size for array in model.values())
         outcome.bytes_up = outcome.bytes_down = [each_round] * schedule.rounds

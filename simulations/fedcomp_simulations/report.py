@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from fedcomp._files.write import replacing
 from fedcomp._words import format_bytes
 
 from .experiment import LAST_ROUNDS, Outcome
@@ -70,4 +71,5 @@ def plot(panels: Mapping[str, Mapping[str, Outcome]], path: Path) -> None:
         axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
         axes.grid(alpha=0.3)
     figure.legend(lines.values(), lines.keys(), loc="outside right center")
-    figure.savefig(path, dpi=110)
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=110)

@@ -51,13 +51,14 @@ def figures(output):
 
 
 def test_the_default_run_keeps_its_accuracy_on_a_twentieth_of_the_bytes(capsys, tmp_path):
-    assert main(["simulate"]) == 0
+    assert main(["simulate", "--report", "run.html"]) == 0
     output = capsys.readouterr()
     plain, compressed, ratio = figures(output.out)
     assert plain > 95
     assert compressed > plain - 0.5
     assert ratio > 20
     assert "60/60" in output.err
+    assert f"{ratio}x fewer bytes" in (tmp_path / "run.html").read_text()
     assert (tmp_path / "fedcomp-digits.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,0 +1,37 @@
+"""Line charts as SVG. No text of the user's goes into them."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+UP, DOWN, OTHER = "#1f6fb5", "#d9730d", "#2f7d57"
+# Beyond this, the span of an axis could overflow.
+_LARGEST = 1e300
+
+Line = Sequence[tuple[float, float | None]]
+
+
+def chart(lines: Mapping[str, Line], *, by_bytes: bool = False, of_bytes: bool = False) -> bytes:
+    """Draw a line in each colour, against rounds or else cumulative bytes. None leaves a gap."""
+    figure = Figure(figsize=(5, 2.7), layout="constrained")
+    axes = figure.subplots()
+    for colour, line in lines.items():
+        ys = [math.nan if y is None or abs(y) > _LARGEST else y for _, y in line]
+        marker = "." if len(line) <= 120 else ""
+        axes.plot([x for x, _ in line], ys, color=colour, marker=marker, linewidth=1.3)
+    if by_bytes:
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    if of_bytes:
+        axes.yaxis.set_major_formatter(EngFormatter(unit="B"))
+    axes.set_xlabel("bytes so far, both directions" if by_bytes else "round")
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
+    return file.getvalue()

@@ -1,0 +1,81 @@
+"""A run's figures as plain data. This is the JSON report, and all that the page is made from."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from fedcomp._compressors.entropy import Entropy
+from fedcomp._sync.traffic import Traffic
+
+from ..journal import Steps
+from ..ledger import Ledger
+from ..metrics import Metrics
+
+Figures: TypeAlias = dict[str, Any]
+
+
+def gather(ledger: Ledger, settings: str, more: Mapping[int, Mapping[str, float]]) -> Figures:
+    traffic, journal, given = ledger.traffic, ledger.journal, Metrics()
+    for server_round, metrics in more.items():
+        given.note("given", server_round, metrics)
+    spent = [0, *itertools.accumulate(r.bytes_up + r.bytes_down for r in traffic.rounds)]
+    layers = [
+        {"record": record, "name": name, **dataclasses.asdict(layer)}
+        for record, named in journal.layers.items()
+        for name, layer in named.items()
+    ]
+    return {
+        "version": 1,
+        "settings": settings,
+        "total": _traffic(traffic),
+        "rounds": [
+            {"round": i + 1, **_traffic(tally), "steps": _steps(journal.steps.get(i, {}))}
+            for i, tally in enumerate(traffic.rounds)
+        ],
+        # Node ids are text, because most readers of JSON would round a 64-bit number.
+        "clients": [
+            {"node": "others" if node is None else str(node), **_traffic(tally)}
+            for node, tally in journal.clients.items()
+        ],
+        "layers": layers,
+        "outside_layers": {
+            key: getattr(traffic, key) - sum(layer[key] for layer in layers)
+            for key in ("bytes_up", "bytes_down")
+        },
+        "recovery_counts": dict(journal.event_counts),
+        "recoveries": [{**event._asdict(), "node": str(event.node)} for event in journal.events],
+        "metrics": [
+            {"source": source, "name": name, "points": _points(values, spent)}
+            for (source, name), values in (given.series | journal.metrics.series).items()
+        ],
+    }
+
+
+def _traffic(tally: Traffic) -> Figures:
+    counts = {field.name: getattr(tally, field.name) for field in dataclasses.fields(Traffic)}
+    return {**counts, "ratio": tally.ratio}
+
+
+def _steps(by_record: Mapping[str, Steps]) -> list[Figures]:
+    return [
+        {
+            "record": record,
+            "uplink": uplink and str(uplink),
+            "uplink_bits": uplink.bits if isinstance(uplink, Entropy) else None,
+            "downlink_step": downlink,
+        }
+        for record, (uplink, downlink) in by_record.items()
+    ]
+
+
+def _points(values: Mapping[int, float], spent: list[int]) -> list[Figures]:
+    return [
+        {
+            "round": server_round,
+            "bytes": spent[min(max(server_round, 0), len(spent) - 1)],
+            "value": value if math.isfinite(value) else None,
+        }
+        for server_round, value in sorted(values.items())
+    ]
