@@ -7,14 +7,23 @@ from typing import NamedTuple
 from ._compressors.base import Compressor, from_spec
 from ._compressors.predicates import Predicate
 from ._compressors.rules import When
-from ._spec import REGISTRY
+from ._spec import REGISTRY, signature
 
 
 class Method(NamedTuple):
     name: str
     compressor: Compressor  # With its default arguments.
-    summary: str
-    source: str
+    signature: str
+    description: str
+
+    @property
+    def summary(self) -> str:
+        return self.description.partition("\n")[0]
+
+    @property
+    def source(self) -> str:
+        found = re.search(r"^Source: (.+)", self.description, re.MULTILINE)
+        return found[1] if found else ""
 
     @property
     def is_signed(self) -> bool:
@@ -27,8 +36,6 @@ def built_in() -> list[Method]:
     for name, factory in sorted(REGISTRY.values(), key=lambda entry: entry[0]):
         is_condition = isinstance(factory, type) and issubclass(factory, Predicate | When)
         if factory.__module__.startswith("fedcomp.") and not is_condition:
-            text = inspect.getdoc(factory) or ""
-            source = re.search(r"^Source: (.+)", text, re.MULTILINE)
-            summary = text.partition("\n")[0].replace("``", "")
-            methods.append(Method(name, from_spec(name), summary, source[1] if source else ""))
+            text = (inspect.getdoc(factory) or "").replace("``", "")
+            methods.append(Method(name, from_spec(name), signature(name), text))
     return methods

@@ -85,6 +85,15 @@ def build(spec: str) -> Any:
     return _construct(parse(spec))
 
 
+def signature(name: str) -> str:
+    """Return a registered name with each argument and its default, as a spec would give them."""
+    shown = [
+        f"{key}..." if parameter.default is parameter.empty else f"{key}={_show(parameter.default)}"
+        for key, parameter in _parameters(REGISTRY[fold(name)][1]).items()
+    ]
+    return f"{name}({', '.join(shown)})"
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
     """Name the closest options, or all of them if none is close."""
     names = {fold(option): option for option in options}

@@ -1,5 +1,6 @@
 """Tries a compressor on some arrays, for its bytes, error and speed."""
 
+import contextlib
 import math
 import time
 from collections.abc import Mapping
@@ -13,8 +14,7 @@ from ._payload import Payload, encode
 from ._tensors import Array
 
 _CHUNK = 2**18
-# A shorter trial is repeated, since much of it may have gone to loading compiled code.
-_LONG_SECONDS = 4
+_WARM_UP = 2**20
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,15 @@ class Trial:
 
 
 def measure(arrays: Mapping[str, Array], compressor: Compressor, seed: int) -> Trial:
-    first = attempt(arrays, compressor, seed)[1]
-    is_long = first.encode_seconds + first.decode_seconds > _LONG_SECONDS
-    is_large = first.values > 2**24
-    return first if is_long and is_large else attempt(arrays, compressor, seed)[1]
+    """Try it after a warm-up, which loads or compiles its code."""
+    sample, room = {}, _WARM_UP
+    for name, x in sorted(arrays.items(), key=lambda item: -item[1].size):
+        if room > 0:
+            sample[name] = x if x.size <= room else x.reshape(-1)[:room]
+            room -= x.size
+    with contextlib.suppress(ValueError):  # The trial itself will say what is wrong.
+        attempt(sample, compressor, seed)
+    return attempt(arrays, compressor, seed)[1]
 
 
 def attempt(

@@ -1,16 +1,18 @@
 """Try the compressors on your own update, and see what each would save."""
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _tensors as tensors
 from .._catalog import built_in
 from .._compressors.base import Compressor
 from .._files.updates import difference
+from .._sync import typed
 from .._sync.settings import PRESETS, steered_uplink
 from .._tensors import Array
 from .._trial import measure
@@ -21,11 +23,20 @@ from .text import duration, print_json, print_table, remark, rounded
 
 _METHODS = (
     *PRESETS,
-    *("entropy(bits=2)", "entropy(bits=4)", "lowrank(bits=0.25)", "topk(sparse_rate=0.99)"),
-    *("eden(bits=1)", "quantize(bits=4)", "nf4", "quantize(bits=8)", "bfloat16"),
+    *("entropy(bits=2)", "entropy(bits=4)", "feedback(topk(99%))"),
+    *("quantize(bits=4)", "nf4", "quantize(bits=8)"),
 )
+# These take longer than all the others together, so a large model gets them only on request.
+_SLOW_METHODS = "lowrank(bits=0.25)", "lowrank(bits=1)", "eden(bits=1)"
+_LARGE = 2**24
 _BANDWIDTH = r"\s*([\d.]+(?:e[-+]?\d+)?)\s*(?:([kmg]?)(bits?|bytes?|b|)(?:ps|/s)?)\s*"
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
+
+
+class _Candidate(NamedTuple):
+    spec: str  # As it was typed, which is often shorter than the method's own.
+    method: Compressor
+    preset: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,17 +72,22 @@ def run(arguments: argparse.Namespace) -> None:
 
     paths = [path for path in (arguments.first, arguments.second) if path]
     rate = bits_per_second(arguments.bandwidth)
-    methods = _methods(arguments.methods or _METHODS, arguments.clients)
+    methods = _candidates(arguments.methods or _METHODS, arguments.clients)
     if arguments.plot:
         check_plot_path(arguments.plot, *paths)
     rows = []
     pace = 0.1 if sys.stderr.isatty() else 5  # A log file keeps every redraw.
     update = _update(paths)
+    values = sum(x.size for x in update.values())
+    if not arguments.methods and values <= _LARGE:
+        methods += _candidates(_SLOW_METHODS, arguments.clients)
+    elif not arguments.methods:
+        remark("lowrank and eden are slow on a model this large. To try them, use --methods")
     with tqdm(methods, unit="method", mininterval=pace, leave=False) as bar:
-        for preset, method in bar:
-            bar.set_postfix_str(str(method), refresh=sys.stderr.isatty())
+        for candidate in bar:
+            bar.set_postfix_str(candidate.spec, refresh=sys.stderr.isatty())
             try:
-                rows.append(_row(update, method, preset, arguments.seed, rate))
+                rows.append(_row(update, candidate, arguments.seed, rate))
             except ValueError as error:
                 bar.clear()
                 if len(methods) == 1:
@@ -80,7 +96,6 @@ def run(arguments: argparse.Namespace) -> None:
     if not rows:
         raise UsageError("none of these methods can compress these tensors")
     rows.sort(key=lambda row: row["bytes"])
-    values = sum(x.size for x in update.values())
     figures = {
         "tensors": len(update),
         "values": values,
@@ -112,19 +127,19 @@ def bits_per_second(text: str) -> float:
     raise UsageError(f'--bandwidth takes a rate such as 10, 500kbit/s or "2 MB/s", not {text!r}')
 
 
-def _methods(specs: Sequence[str], clients: int) -> list[tuple[str | None, Compressor]]:
-    """Return each compressor, and the preset that it stands for, if any."""
-    methods: list[tuple[str | None, Compressor]] = []
+def _candidates(specs: Sequence[str], clients: int) -> list[_Candidate]:
+    found = []
     for spec in specs:
-        if (word := spec.strip().lower()) in PRESETS:
-            methods.append((word, steered_uplink(PRESETS[word].least_bits(clients))))
+        if (word := typed.word(spec).lower()) in PRESETS:
+            method = steered_uplink(PRESETS[word].least_bits(clients))
+            found.append(_Candidate(str(method), method, word))
         elif word == "all":
-            methods += [(None, method.compressor) for method in built_in() if method.is_signed]
+            found += [_Candidate(m.name, m.compressor) for m in built_in() if m.is_signed]
         elif word == "lossless":
             raise UsageError("lossless codes against the whole model, which compare does not try")
         else:
-            methods.append((None, compressor(spec)))
-    return list(dict.fromkeys(methods))
+            found.append(_Candidate(spec.strip(), compressor(spec)))
+    return list(dict.fromkeys(found))
 
 
 def _update(paths: list[Path]) -> dict[str, Array]:
@@ -143,17 +158,17 @@ def _update(paths: list[Path]) -> dict[str, Array]:
 
 
 def _row(
-    update: Mapping[str, Array], method: Compressor, preset: str | None, seed: int, rate: float
+    update: Mapping[str, Array], candidate: _Candidate, seed: int, rate: float
 ) -> dict[str, Any]:
-    trial = measure(update, method, seed)
+    trial = measure(update, candidate.method, seed)
     return {
-        "spec": str(method),
-        "preset": preset,
+        "spec": candidate.spec,
+        "preset": candidate.preset,
         "bytes": trial.nbytes,
         "bits_per_value": trial.bits,
         "ratio": trial.ratio,
         "error": trial.error,
-        "unbiased": method.unbiased,
+        "unbiased": candidate.method.unbiased,
         "encode_seconds": trial.encode_seconds,
         "decode_seconds": trial.decode_seconds,
         "transfer_seconds": 8 * trial.nbytes / rate,
@@ -179,14 +194,14 @@ def _print(figures: Mapping[str, Any]) -> None:
                 for key in ("encode_seconds", "decode_seconds")
             ),
             duration(row["transfer_seconds"]),
-            f'preset="{row["preset"]}"' if row["preset"] else f'uplink="{row["spec"]}"',
+            f'preset="{row["preset"]}"' if row["preset"] else f"uplink={json.dumps(row['spec'])}",
         )
         for row in figures["methods"]
     ]
     print_table(">>><>>><", [heads, *rows])
     print(
-        "\nError is squared error over squared norm, for one upload. If unbiased, it averages out:"
-        f"\n{clients} clients divide it by about {clients}, and it cancels further over rounds."
+        "\nError is squared error over squared norm, for one upload. Unbiased error cancels over "
+        "clients\nand rounds, so training bears far more of it than of biased error."
     )
     if any(row["preset"] for row in figures["methods"]):
         print(

@@ -3,21 +3,29 @@
 import argparse
 
 from .._catalog import built_in
+from .._spec import fold, suggest
+from .errors import UsageError
 from .text import print_json, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", help="show this method's arguments and description")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 
 def run(arguments: argparse.Namespace) -> None:
     methods = built_in()
+    if arguments.name:
+        hint = suggest(arguments.name, [method.name for method in methods])
+        methods = [method for method in methods if fold(method.name) == fold(arguments.name)]
+        if not methods:
+            raise UsageError(f"unknown method {arguments.name!r}: {hint}")
     if arguments.json:
         print_json(
             [
                 {
                     "name": method.name,
-                    "spec": str(method.compressor),
+                    "signature": method.signature,
                     "unbiased": method.compressor.unbiased,
                     "signed": method.is_signed,
                     "summary": method.summary,
@@ -27,6 +35,10 @@ def run(arguments: argparse.Namespace) -> None:
             ]
         )
         return
+    if arguments.name:
+        print(f"{methods[0].signature}\n\n{methods[0].description}")
+        return
     rows = [(m.name, "yes" if m.compressor.unbiased else "no", m.summary) for m in methods]
     print_table("<<<", [("Name", "Unbiased", "What it does"), *rows])
     print('\nA spec is a name with any arguments, such as "quantize(bits=2)".')
+    print("`fedcomp list NAME` shows a method's arguments.")

@@ -16,7 +16,10 @@ def _recipe(name: str, summary: str, **defaults: Any) -> None:
 
     build.__qualname__ = build.__name__ = name
     build.__doc__ = f"{summary}\n\nSource: Vineeth 2021"
-    build.__signature__ = signature  # type: ignore[attr-defined]
+    shown = [
+        p.replace(default=defaults.get(p.name, p.default)) for p in signature.parameters.values()
+    ]
+    build.__signature__ = signature.replace(parameters=shown)  # type: ignore[attr-defined]
     register(name)(build)
 
 

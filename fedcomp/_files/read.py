@@ -113,7 +113,13 @@ def _safetensors(path: Path) -> Contents:
         for name in names:
             if (dtype := file.get_slice(name).get_dtype()).startswith(("F8", "F6", "F4")):
                 raise TypeError(f"{name!r} has dtype {dtype}, which fedcomp does not handle")
-        return Contents({name: file.get_tensor(name) for name in names})
+    arrays = {}
+    # The file is mapped, and what has been read of it stays in memory until it is closed.
+    pace = max(len(names) // 16, 1)
+    for start in range(0, len(names), pace):
+        with safe_open(path, "numpy") as file:
+            arrays |= {name: file.get_tensor(name) for name in names[start : start + pace]}
+    return Contents(arrays)
 
 
 def _checkpoint(path: Path) -> Contents:

@@ -212,4 +212,11 @@ def test_list_shows_every_method(command):
     methods = json.loads(command("list", "--json").out)
     assert [method["name"] for method in methods] == BUILT_IN
     assert all(m["summary"] and "The same" not in m["summary"] for m in methods)
+    assert all(
+        fedcomp.from_spec(m["signature"]) == fedcomp.from_spec(m["name"])
+        for m in methods
+        if "..." not in m["signature"]
+    )
+    assert command("list", "NF4").out.startswith("nf4(group=64)")
+    assert "did you mean quantize" in command.fails("list", "quantise")
     assert set(BUILT_IN) < {line.split(" ")[0] for line in command("list").out.splitlines()}
