@@ -1,7 +1,7 @@
 """The update between two saved models."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ def difference(
     if before.keys() != after.keys() and is_numbered:
         if len(before) != len(after):
             raise FileError(f"{first} has {len(before)} tensors, and {second} has {len(after)}")
-        pairs = list(zip(before, after, strict=True))
+        pairs = list(zip(_in_order(before), _in_order(after), strict=True))
     elif odd := [name for name in (*before, *after) if name not in before or name not in after]:
         has, lacks = (first, second) if odd[0] in before else (second, first)
         raise FileError(
@@ -48,5 +48,12 @@ def difference(
     return update
 
 
-def _are_numbers(names: Iterable[str]) -> bool:
+def _in_order(names: Collection[str]) -> list[str]:
+    """A .safetensors file puts 10 before 2."""
+    if _are_numbers(names):
+        return sorted(names, key=lambda name: int(name.removeprefix("arr_")))
+    return list(names)
+
+
+def _are_numbers(names: Collection[str]) -> bool:
     return all(re.fullmatch(r"(arr_)?\d+", name) for name in names)

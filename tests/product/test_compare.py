@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from flwr.serverapp.strategy import FedAvg
 
@@ -75,6 +76,13 @@ def test_a_pair_may_be_saved_in_two_ways(command):
         said = command("compare", before, "after.pt", "--json", "--methods", "nf4")
         assert json.loads(said.out)["methods"][0]["bytes"] == len(fedcomp.encode(UPDATE, "nf4"))
         assert "removed 'module.'" in said.err
+
+
+def test_numbered_arrays_pair_by_number(command):
+    layers = [normal(40, 40, seed=i) for i in range(12)]
+    np.savez("numbered", *layers)
+    safetensors.numpy.save_file({str(i): x for i, x in enumerate(layers)}, "same")
+    assert "no finite float differs" in command.fails("compare", "numbered.npz", "same")
 
 
 def test_what_cannot_be_done_is_said_and_the_rest_is_shown(command):

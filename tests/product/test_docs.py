@@ -2,9 +2,11 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from fedcomp_simulations import methods_table
 from fedcomp_simulations.digits import Digits
@@ -26,6 +28,18 @@ def test_code_runs(page, tmp_path, monkeypatch):
     assert "fedcomp" in str(runpy.run_path(str(script)).values())
 
 
+def test_commands_run(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    for name in "before.pt", "after.pt":
+        torch.save(torch.nn.Linear(100, 100).state_dict(), name)
+    text = (ROOT / "docs" / "commands.md").read_text()
+    lines = re.findall(r"^fedcomp (.+)", text, re.MULTILINE)
+    lines += re.findall(r"`fedcomp (compare .+?)`", (ROOT / "README.md").read_text())
+    assert len(lines) > 5
+    for line in lines:
+        assert command(*shlex.split(line)).out
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_resolve(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -33,7 +47,9 @@ def test_links_resolve(page):
         assert linked.exists()
         if anchor:
             headings = re.findall(r"^#+ (.+)", linked.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
 
 
 def test_the_table_of_methods_is_current(tmp_path):

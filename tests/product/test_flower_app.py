@@ -38,9 +38,10 @@ def test_the_secagg_app_learns_through_a_dropout(tmp_path):
 
 
 def test_the_app_learns_with_the_compression_in_its_run_config(tmp_path):
-    result, run = launch(
-        "pytorch-app", 'num-server-rounds=5 uplink="quantize(bits=2)"', 3, tmp_path
-    )
+    report = tmp_path / "report.html"
+    config = f'num-server-rounds=5 uplink="Quantize( bits = 2 )" report-file="{report}"'
+    result, run = launch("pytorch-app", config, 3, tmp_path)
+    assert "accuracy (client evaluation)" in report.read_text()
     assert result["accuracy"] > 0.85
     assert result["float32_up"] / result["bytes_up"] == pytest.approx(32 / 2.25, rel=0.02)
     assert result["ratio"] > 10

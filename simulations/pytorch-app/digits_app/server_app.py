@@ -8,7 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 from digits_app import task
-from fedcomp import CompressedStrategy
+from fedcomp import CompressedStrategy, write_report
 
 app = ServerApp()
 
@@ -19,12 +19,14 @@ def main(grid: Grid, context: Context) -> None:
     strategy = CompressedStrategy(
         FedAvg(),
         preset=str(config["preset"]),
-        uplink=str(config["uplink"]) or None,
-        downlink=str(config["downlink"]) or None,
+        uplink=str(config["uplink"]),
+        downlink=str(config["downlink"]),
     )
     rounds = int(config["num-server-rounds"])
     result = strategy.start(grid, ArrayRecord(task.network().state_dict()), num_rounds=rounds)
 
+    if config["report-file"]:
+        write_report(strategy, str(config["report-file"]))
     if config["result-file"]:
         summary = {
             "accuracy": result.evaluate_metrics_clientapp[rounds]["accuracy"],
