@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ._batches import find_ties
-from ._compressors.base import Compressed, Compressor, Job, State, from_spec
+from ._compressors.base import Compressed, Compressor, from_spec
+from ._compressors.job import Job, State
 from ._entries import Methods, spec_to_send
 from ._tensors import Array, as_tensor
 from ._wire.envelope import MAX_BYTES, MAX_DEPTH, MAX_TENSORS, Kind, packed_length, seal, unseal

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 from flwr.app import Context, Message, RecordDict
 
 from fedcomp._compressors.accord import Accord, Proposal
-from fedcomp._compressors.base import Job, from_spec
+from fedcomp._compressors.base import from_spec
+from fedcomp._compressors.job import Job
 from fedcomp._sync import caps, typed
 from fedcomp._sync.checkpoints import Checkpoint
 from fedcomp._sync.download import Download, read_download, write_miss

@@ -19,7 +19,7 @@ from .._trial import measure
 from .._words import format_bytes
 from . import inputs
 from .errors import UsageError, check_plot_path, compressor, positive
-from .text import duration, print_json, print_table, remark, rounded
+from .text import duration, print_json, print_table, progress, remark, rounded
 
 _METHODS = (
     *PRESETS,
@@ -68,22 +68,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     paths = [path for path in (arguments.first, arguments.second) if path]
     rate = bits_per_second(arguments.bandwidth)
     methods = _candidates(arguments.methods or _METHODS, arguments.clients)
     if arguments.plot:
         check_plot_path(arguments.plot, *paths)
     rows = []
-    pace = 0.1 if sys.stderr.isatty() else 5  # A log file keeps every redraw.
     update = _update(paths)
     values = sum(x.size for x in update.values())
     if not arguments.methods and values <= _LARGE:
         methods += _candidates(_SLOW_METHODS, arguments.clients)
     elif not arguments.methods:
         remark("lowrank and eden are slow on a model this large. To try them, use --methods")
-    with tqdm(methods, unit="method", mininterval=pace, leave=False) as bar:
+    with progress(methods, unit="method", leave=False) as bar:
         for candidate in bar:
             bar.set_postfix_str(candidate.spec, refresh=sys.stderr.isatty())
             try:

@@ -10,6 +10,7 @@ from fedcomp_simulations.catalog import SCHEDULES, WITHOUT_FASHION
 from .._sync.settings import Settings
 from . import workloads
 from .errors import UsageError, check_plot_path, positive
+from .text import progress
 
 _METHODS = "balanced", "max", "topk", "qsgd", "nf4", "eden", "nncodec"
 
@@ -41,8 +42,6 @@ def run(arguments: argparse.Namespace) -> None:
         for seed in arguments.seeds:
             workloads.check(name, seed, arguments.device)
 
-    from tqdm import tqdm
-
     from fedcomp_simulations import curves, fashion_data
     from fedcomp_simulations.methods import METHODS, SECURE_METHODS, baseline, options
 
@@ -73,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         except fashion_data.DataError as error:
             raise UsageError(error) from error
     trained = curves.train_all(missing, arguments.out, arguments.jobs, workloads.options(arguments))
-    for _ in tqdm(trained, total=len(missing), unit="run"):
+    for _ in progress(trained, total=len(missing), unit="run"):
         pass
     print(*curves.table(runs, arguments.out), sep="\n")
     curves.plot(runs, arguments.out, path)

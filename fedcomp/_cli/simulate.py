@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import sys
 from pathlib import Path
 
 from fedcomp_simulations.catalog import SCHEDULES, WITHOUT_FASHION
@@ -11,6 +10,7 @@ from .._files.write import check_target
 from .._sync.settings import Settings
 from . import workloads
 from .errors import UsageError, check_ending, check_plot_path
+from .text import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +41,6 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("--data and --download go with --workload silo and its like")
     workload = workloads.build(arguments.workload, arguments.seed, arguments)
 
-    from tqdm import tqdm
-
     from fedcomp_simulations import experiment, report
 
     schedule = workload.schedule
@@ -55,9 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
     flower_log.addFilter(experiment.is_worth_showing)
     try:
         outcomes = []
-        pace = 0.1 if sys.stderr.isatty() else 10  # A log file keeps every redraw.
         for label, chosen in ("plain  ", None), ("fedcomp", options):
-            with tqdm(total=schedule.rounds, desc=label, unit="round", mininterval=pace) as bar:
+            with progress(total=schedule.rounds, desc=label, unit="round") as bar:
                 outcomes.append(experiment.run(workload, chosen, bar.update, arguments.report))
     finally:
         flower_log.removeFilter(experiment.is_worth_showing)

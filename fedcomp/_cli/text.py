@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from .._words import printable
 
@@ -18,6 +19,13 @@ def print_table(alignment: str, rows: Sequence[Sequence[str]]) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def progress(items: Iterable[Any] | None = None, **options: Any) -> Any:
+    """Return a progress bar. It is redrawn rarely in a log file, which keeps every redraw."""
+    from tqdm import tqdm
+
+    return tqdm(items, mininterval=0.1 if sys.stderr.isatty() else 5, **options)
 
 
 def remark(text: str) -> None:

@@ -1,11 +1,9 @@
 """The Compressor interface, its result, and the exact compressor that all others fall back on."""
 
 import math
-import numbers
-import secrets
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeAlias, overload
 
@@ -15,12 +13,11 @@ from .. import _batches as batches
 from .. import _tensors as tensors
 from .._spec import Described, build, register
 from .._tensors import Array, DType, Shape, Tensor
-from .._wire.envelope import fingerprint, packed_length
+from .._wire.envelope import packed_length
 from .._wire.fields import Form, PayloadError, expect, expect_list, read_array, reading, write_array
-from .accord import Accord
+from .job import Job, State
 
 Parts: TypeAlias = list[Any]
-State: TypeAlias = MutableMapping[str, Any]
 
 _SMALL = 2**16
 
@@ -69,39 +66,6 @@ class Compressed:
         method = type(self._method) if self.dtype == np.float32 else Compressor
         with reading(f"cannot decode {self._method}"), np.errstate(over="ignore", invalid="ignore"):
             method._add_to(self._method, target.reshape(-1), self._parts, self._form, sign)
-
-
-@dataclass(frozen=True)
-class Job:
-    """What one call to compress carries besides its tensors."""
-
-    seed: int
-    state: State | None = None
-    overhead: int = 0  # Bytes of the payload that are not parts, for those that aim at a rate.
-    strict: bool = False  # Whether to refuse non-finite input, rather than send it exactly.
-    squeeze: float = 1  # The share of their bytes that those may spend, to meet a cap.
-    scope: str = ""  # Keeps apart the state of compressors that are nested.
-    # Every float tensor of the message, whether or not it needs compressing this time.
-    sizes: Mapping[str, int] | None = None
-    accord: Accord | None = None
-
-    @classmethod
-    def start(
-        cls, seed: int | None, state: State | None, model: Mapping[str, Tensor], **options: Any
-    ) -> "Job":
-        if seed is not None and not isinstance(seed, numbers.Integral):
-            raise TypeError(f"seed must be an integer or None, not {seed!r}")
-        seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
-        forms = {name: Form.of(x) for name, x in model.items()}
-        sizes = {name: form.size for name, form in forms.items() if tensors.is_float(form.dtype)}
-        return cls(seed, state, sizes=sizes, **options)
-
-    def slot(self, name: str, role: str = "") -> str:
-        """Return a key of the state. Whatever follows a NUL is not part of the tensor's name."""
-        return f"{name}\0{self.scope}{role}" if self.scope or role else name
-
-    def seed_for(self, name: str) -> int:
-        return int.from_bytes(fingerprint(self.seed, name))
 
 
 class Compressor(Described, ABC):

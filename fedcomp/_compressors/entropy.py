@@ -27,7 +27,8 @@ from .._wire.integers import (
 )
 from .._wire.steps import finest_step, step_code, step_value
 from . import arguments
-from .base import Compressor, Job, Parts
+from .base import Compressor, Parts
+from .job import Job
 from .parts.search import coarseness, search
 
 # A model up to this size is searched whole. A larger one is searched on a sample first.

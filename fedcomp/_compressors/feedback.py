@@ -11,7 +11,8 @@ from .. import _batches as batches
 from .. import _tensors as tensors
 from .._spec import register
 from .._tensors import Shape, Tensor
-from .base import Composite, Compressed, Compressor, Job, from_spec, nested
+from .base import Composite, Compressed, Compressor, from_spec, nested
+from .job import Job
 
 
 @register("feedback")

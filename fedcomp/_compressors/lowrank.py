@@ -14,7 +14,8 @@ from .._wire.fields import PayloadError, expect, expect_int, expect_list, read_a
 from .._wire.integers import add_into, write_matrix
 from .._wire.steps import finest_step, step_code, step_value
 from . import arguments
-from .base import Compressor, Job, Parts
+from .base import Compressor, Parts
+from .job import Job
 from .parts.search import search
 from .parts.spectrum import MOST_RANK, Plan, Spectrum
 

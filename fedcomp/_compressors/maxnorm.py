@@ -17,7 +17,8 @@ from .._wire.fields import PayloadError, expect_int, expect_list, read_array, wr
 from .._wire.integers import add_into, write_dense
 from . import arguments
 from .accord import Accord, Proposal
-from .base import Compressor, Job, Parts, small_ones_fetched
+from .base import Compressor, Parts, small_ones_fetched
+from .job import Job
 from .parts import coders, levels, rounding
 from .parts.blocks import Block
 from .parts.levels import Levels

@@ -2,7 +2,8 @@
 
 from .._tensors import Array, Tensor
 from .._wire.fields import Form, expect
-from .base import RAW, Composite, Compressor, Job, Parts, nested
+from .base import RAW, Composite, Compressor, Parts, nested
+from .job import Job
 
 
 def checked_part(name: str, spec: Compressor | str | None) -> Compressor:

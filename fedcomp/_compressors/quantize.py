@@ -15,7 +15,8 @@ from .._spec import register
 from .._tensors import Array, Shape, Tensor
 from .._wire.fields import Binary, Form, PayloadError, expect_list, read_array, write_array
 from . import arguments
-from .base import Compressor, Job, Parts, small_ones_fetched
+from .base import Compressor, Parts, small_ones_fetched
+from .job import Job
 from .parts import coders, levels, rounding, scales
 from .parts.levels import Levels, Request
 

@@ -8,7 +8,8 @@ import numpy as np
 from .._spec import register
 from .._tensors import FLOAT32, Array, Shape
 from .._wire.fields import Form, expect_int, expect_list
-from .base import Compressor, Job, Parts, from_spec
+from .base import Compressor, Parts, from_spec
+from .job import Job
 from .nesting import checked_part, read_nested, write_nested
 from .quantize import Quantize
 

@@ -8,7 +8,8 @@ from .. import _tensors as tensors
 from .._spec import Described, register
 from .._tensors import Shape, Tensor
 from . import arguments
-from .base import Composite, Compressed, Compressor, Job, from_spec, nested
+from .base import Composite, Compressed, Compressor, from_spec, nested
+from .job import Job
 from .predicates import AllOf, Always, Never, NoSuffix, Predicate, Rank, Size, Suffix, predicate
 
 

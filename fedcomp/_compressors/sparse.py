@@ -15,7 +15,8 @@ from .._tensors import Array, Shape, Tensor
 from .._wire.fields import Form, expect_int, expect_list
 from .._wire.integers import read_positions, write_sparse
 from . import arguments
-from .base import Compressor, Job, Parts, from_spec, read_only
+from .base import Compressor, Parts, from_spec, read_only
+from .job import Job
 from .nesting import checked_part, read_nested, write_nested
 
 

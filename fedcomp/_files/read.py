@@ -113,7 +113,7 @@ def _safetensors(path: Path) -> Contents:
         for name in names:
             if (dtype := file.get_slice(name).get_dtype()).startswith(("F8", "F6", "F4")):
                 raise TypeError(f"{name!r} has dtype {dtype}, which fedcomp does not handle")
-    arrays = {}
+    arrays: dict[str, Array] = {}
     # The file is mapped, and what has been read of it stays in memory until it is closed.
     pace = max(len(names) // 16, 1)
     for start in range(0, len(names), pace):

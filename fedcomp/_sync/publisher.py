@@ -8,7 +8,8 @@ import numpy as np
 
 from .. import _batches as batches
 from .. import _tensors as tensors
-from .._compressors.base import RAW, Compressor, Job
+from .._compressors.base import RAW, Compressor
+from .._compressors.job import Job
 from .._tensors import Array, Shape
 from .._wire.fields import Form
 from . import traits

@@ -12,7 +12,8 @@ from fedcomp_kernels.operands import Difference, Survey
 
 from .. import _batches as batches
 from .. import _tensors as tensors
-from .._compressors.base import RAW, Compressor, Job
+from .._compressors.base import RAW, Compressor
+from .._compressors.job import Job
 from .._entries import Methods
 from .._tensors import Array, Tensor
 from .._wire.envelope import Kind, packed_length, seal, unseal

@@ -29,16 +29,8 @@ class CompressedGrid(Grid):
     ----------
     grid
         The Grid that the ServerApp was given.
-    preset
-        ``"lossless"``, ``"balanced"`` or ``"max"``.
-    uplink, downlink
-        A compressor or spec to use for that direction in place of the preset's.
-    ratio
-        Aim for this many times fewer bytes in total, whatever it does to accuracy, in place of a
-        preset. A warning gives the reason if it is missed by more than 10%.
-    max_upload_bytes
-        A hard cap on the arrays of each training reply. A client that cannot meet it sends an
-        error reply.
+    preset, uplink, downlink, ratio, max_upload_bytes
+        As for :class:`CompressedStrategy`.
 
     Attributes
     ----------

@@ -6,8 +6,7 @@ from logging import INFO, WARNING
 from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
-from flwr.common import Parameters, log
-from flwr.server import ClientManager
+from flwr.common import log
 from flwr.server import strategy as legacy
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
@@ -20,8 +19,7 @@ from . import needs
 from .errands import category
 from .grid import CompressedGrid
 from .ledger import Ledger
-from .legacy import Failures, LegacyCourier, Orders
-from .metrics import IN_TRAINING, ON_CLIENTS, ON_SERVER
+from .legacy_strategy import LegacyMethods
 
 
 class CompressedStrategy(flower.Strategy):
@@ -149,69 +147,14 @@ class CompressedStrategy(flower.Strategy):
             super().__setattr__(name, value)
 
 
-class _LegacyStrategy(CompressedStrategy, legacy.Strategy):
+class _LegacyStrategy(LegacyMethods, CompressedStrategy):  # type: ignore[misc]
     """What CompressedStrategy gives for a strategy from ``flwr.server.strategy``."""
 
-    _inner: Any
-
     def _begin(self, rounds: int | None) -> None:
-        super()._begin(rounds)
-        self._courier = LegacyCourier(self._settings, self._ledger)
+        self._restart()
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> flower.Result:
         raise TypeError("a legacy strategy has no start: pass it to ServerAppComponents")
-
-    def initialize_parameters(self, client_manager: ClientManager) -> Any:
-        self._begin(None)
-        log(INFO, "fedcomp: compressing with %s", self._settings)
-        return self._inner.initialize_parameters(client_manager=client_manager)
-
-    def configure_fit(
-        self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> Orders:
-        orders = self._inner.configure_fit(
-            server_round=server_round, parameters=parameters, client_manager=client_manager
-        )
-        self._ledger.open_round()
-        return self._courier.pack(MessageType.TRAIN, orders)
-
-    def aggregate_fit(self, server_round: int, results: Orders, failures: Failures) -> Any:
-        shared = {id(result.parameters) for _, result in results}
-        if len(shared) == 1 < len(results):  # Only secure aggregation gives all the same one.
-            raise ValueError(
-                "CompressedStrategy cannot see inside SecAgg+. Leave the strategy bare, and wrap "
-                "the workflow in fedcomp.CompressedSecAgg"
-            )
-        results, failures = self._courier.unpack(MessageType.TRAIN, server_round, results, failures)
-        outcome = self._inner.aggregate_fit(server_round, results, failures)
-        self._ledger.journal.metrics.note(IN_TRAINING, server_round, outcome[1])
-        return outcome
-
-    def configure_evaluate(  # type: ignore[override]
-        self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> Orders:
-        orders = self._inner.configure_evaluate(
-            server_round=server_round, parameters=parameters, client_manager=client_manager
-        )
-        if not self.traffic.rounds:
-            self._ledger.open_round()
-        if not orders:
-            self._ledger.report()
-        return self._courier.pack(MessageType.EVALUATE, orders)
-
-    def aggregate_evaluate(  # type: ignore[override]
-        self, server_round: int, results: Orders, failures: Failures
-    ) -> Any:
-        outcome = self._courier.unpack(MessageType.EVALUATE, server_round, results, failures)
-        self._ledger.report()
-        judged = self._inner.aggregate_evaluate(server_round, *outcome)
-        self._ledger.journal.metrics.note_evaluation(ON_CLIENTS, server_round, judged)
-        return judged
-
-    def evaluate(self, server_round: int, parameters: Parameters) -> Any:
-        judged = self._inner.evaluate(server_round, parameters=parameters)
-        self._ledger.journal.metrics.note_evaluation(ON_SERVER, server_round, judged)
-        return judged
 
 
 class _StrategyGrid(CompressedGrid):

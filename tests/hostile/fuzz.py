@@ -18,7 +18,7 @@ with (
 ):
     import fedcomp
     from fedcomp._compressors.accord import Proposal
-    from fedcomp._compressors.base import Job
+    from fedcomp._compressors.job import Job
     from fedcomp._secure import plan
     from fedcomp._sync import download, proposals, upload
     from fedcomp._sync.checkpoints import Checkpoint

@@ -13,7 +13,7 @@ from triton.testing import do_bench
 
 import fedcomp
 from fedcomp import _tensors as tensors
-from fedcomp._compressors.base import Job
+from fedcomp._compressors.job import Job
 from fedcomp._sync.lattice import Held
 from fedcomp._sync.upload import Upload, write_upload
 from fedcomp._wire.fields import Form
