@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 from .. import _tensors as tensors
 from .._catalog import built_in
 from .._compressors.base import Compressor
-from .._files.updates import difference
+from .._files.updates import aligned, difference
 from .._sync import typed
+from .._sync.gauge import Gauge
 from .._sync.settings import PRESETS, steered_uplink
+from .._sync.steering import Steering
 from .._tensors import Array
 from .._trial import measure
 from .._words import format_bytes
@@ -70,16 +72,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     paths = [path for path in (arguments.first, arguments.second) if path]
     rate = bits_per_second(arguments.bandwidth)
-    methods = _candidates(arguments.methods or _METHODS, arguments.clients)
+    _candidates(arguments.methods or (), arguments.clients, Gauge())  # Before the slow reading.
     if arguments.plot:
         check_plot_path(arguments.plot, *paths)
-    rows = []
-    update = _update(paths)
+    update, gauge = _update(paths)
     values = sum(x.size for x in update.values())
-    if not arguments.methods and values <= _LARGE:
-        methods += _candidates(_SLOW_METHODS, arguments.clients)
-    elif not arguments.methods:
+    specs = arguments.methods or (*_METHODS, *(_SLOW_METHODS if values <= _LARGE else ()))
+    if not arguments.methods and values > _LARGE:
         remark("lowrank and eden are slow on a model this large. To try them, use --methods")
+    methods, rows = _candidates(specs, arguments.clients, gauge), []
     with progress(methods, unit="method", leave=False) as bar:
         for candidate in bar:
             bar.set_postfix_str(candidate.spec, refresh=sys.stderr.isatty())
@@ -102,7 +103,10 @@ def run(arguments: argparse.Namespace) -> None:
         "clients": arguments.clients,
         "methods": rows,
     }
-    (print_json if arguments.json else _print)(figures)
+    if arguments.json:
+        print_json(figures)
+    else:
+        _print(figures, is_gauged=bool(gauge.rounds))
     if arguments.plot:
         from .tradeoff import plot
 
@@ -124,11 +128,12 @@ def bits_per_second(text: str) -> float:
     raise UsageError(f'--bandwidth takes a rate such as 10, 500kbit/s or "2 MB/s", not {text!r}')
 
 
-def _candidates(specs: Sequence[str], clients: int) -> list[_Candidate]:
+def _candidates(specs: Sequence[str], clients: int, gauge: Gauge) -> list[_Candidate]:
     found = []
     for spec in specs:
         if (word := typed.word(spec).lower()) in PRESETS:
-            method = steered_uplink(PRESETS[word].least_bits(clients))
+            steered = Steering(PRESETS[word], gauge, clients).uplink_bits()
+            method = steered_uplink(steered if gauge.rounds else PRESETS[word].least_bits(clients))
             found.append(_Candidate(str(method), method, word))
         elif word == "all":
             found += [_Candidate(m.name, m.compressor) for m in built_in() if m.is_signed]
@@ -139,9 +144,14 @@ def _candidates(specs: Sequence[str], clients: int) -> list[_Candidate]:
     return list(dict.fromkeys(found))
 
 
-def _update(paths: list[Path]) -> dict[str, Array]:
-    models = [inputs.arrays_in(path) for path in paths]
-    update = difference(models[0], models[1], paths) if len(models) == 2 else models[0]
+def _update(paths: list[Path]) -> tuple[dict[str, Array], Gauge]:
+    """Return the update, and what a server would measure of it if the model is known too."""
+    update, gauge = inputs.arrays_in(paths[0]), Gauge()
+    if len(paths) == 2:
+        after = inputs.arrays_in(paths[1])
+        update = aligned(update, after, paths)
+        gauge.hear_model(update, after)
+        update = difference(update, after)
     floats = {name: x for name, x in update.items() if tensors.is_float(x.dtype)}
     if exact := [name for name, x in floats.items() if not tensors.can_round(x)]:
         remark(
@@ -151,7 +161,7 @@ def _update(paths: list[Path]) -> dict[str, Array]:
         if len(paths) == 2:
             raise UsageError(f"no finite float differs between {paths[0]} and {paths[1]}")
         raise UsageError(f"{paths[0]} has no finite, non-zero floats to compress")
-    return update
+    return update, gauge
 
 
 def _row(
@@ -172,7 +182,7 @@ def _row(
     }
 
 
-def _print(figures: Mapping[str, Any]) -> None:
+def _print(figures: Mapping[str, Any], *, is_gauged: bool) -> None:
     plain, clients = figures["float32_bytes"], figures["clients"]
     print(
         f"{figures['values']:,} values. As float32 they take {format_bytes(plain)}, and "
@@ -201,7 +211,11 @@ def _print(figures: Mapping[str, Any]) -> None:
         "clients\nand rounds, so training bears far more of it than of biased error."
     )
     if any(row["preset"] for row in figures["methods"]):
+        rate = (
+            "the uplink it would choose for this update" if is_gauged else "its least uplink rate"
+        )
         print(
-            f"A preset's row is its least uplink rate for {clients} clients. In a run it spends "
-            "more where\ntraining needs it, and compresses the downloads too."
+            f"A preset's row is {rate}, with --clients {clients}.\nA run adapts it each round, and "
+            "later rounds usually cost less than early ones.\nDownloads are compressed too, though "
+            "a client's first takes about 8 bits a value."
         )

@@ -1,7 +1,7 @@
 """The update between two saved models."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +11,10 @@ from .._tensors import Array
 from .errors import FileError
 
 
-def difference(
-    before: dict[str, Array], after: dict[str, Array], paths: list[Path]
+def aligned(
+    before: Mapping[str, Array], after: Mapping[str, Array], paths: list[Path]
 ) -> dict[str, Array]:
-    """Return ``after - before``, emptying both on the way so that memory is given back.
-
-    Tensors that travel exactly keep their values, if they changed.
-    Numbered arrays are paired by position.
-    """
+    """Return ``before`` under the names of ``after``. Numbered arrays are paired by position."""
     first, second = paths
     is_numbered = _are_numbers(before) or _are_numbers(after)
     if before.keys() != after.keys() and is_numbered:
@@ -38,13 +34,21 @@ def difference(
                 f"{old!r} has shape {before[old].shape} in {first}, "
                 f"but {new!r} has {after[new].shape} in {second}"
             )
+    return {new: before[old] for old, new in pairs}
+
+
+def difference(before: dict[str, Array], after: dict[str, Array]) -> dict[str, Array]:
+    """Return ``after - before``, emptying both on the way so that memory is given back.
+
+    Tensors that travel exactly keep their values, if they changed.
+    """
     update = {}
-    for old, new in pairs:
-        start, x = before.pop(old), after.pop(new)
+    for name in list(after):
+        start, x = before.pop(name), after.pop(name)
         if tensors.can_round(x) and tensors.can_round(start):
-            update[new] = np.asarray(tensors.widen(x) - tensors.widen(start))
+            update[name] = np.asarray(tensors.widen(x) - tensors.widen(start))
         else:
-            update[new] = np.zeros_like(x) if tensors.identical(x, start) else x
+            update[name] = np.zeros_like(x) if tensors.identical(x, start) else x
     return update
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from .. import _tensors as tensors
 from .._tensors import FLOAT32, Array
 from . import traits
-from .lattice import Version
+from .lattice import EXACT, Held, Version
 from .rates import ordinary, stride_for
 
 _MEMORY = 0.9  # The weight of earlier rounds.
@@ -70,6 +70,16 @@ class Gauge:
             tally.total += update
             tally.mass += float(np.abs(update).sum(dtype=float))
             tally.replies += 1
+
+    def hear_model(self, before: Mapping[str, Array], after: Mapping[str, Array]) -> None:
+        """Take in a round that was trained outside a run, from an exact model."""
+        rounded = {name: x for name, x in before.items() if tensors.is_float(x.dtype) and x.size}
+        version = {name: Held.nearest(x, EXACT) for name, x in rounded.items()}
+        for name, x in rounded.items():
+            if tensors.can_round(after[name]) and not tensors.identical(x, after[name]):
+                self.hear(name, after[name], rounded, version)
+        self.close_round()
+        self._version = None
 
     def close_round(self) -> None:
         tallies, self._tallies = [t for t in self._tallies.values() if t.replies], {}

@@ -66,9 +66,9 @@ MAX = Preset(
 class Steering:
     """The rates for one ArrayRecord. They follow the updates from round to round."""
 
-    def __init__(self, preset: Preset) -> None:
-        self.gauge, self._preset = Gauge(), preset
-        self._cohort = 1
+    def __init__(self, preset: Preset, gauge: Gauge | None = None, cohort: int = 1) -> None:
+        self.gauge, self._preset = gauge or Gauge(), preset
+        self._cohort = cohort
         self._staleness, self._download_bits = 1.0, 0.0
         self._downloads: list[tuple[float, int]] = []
 

@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import FedAvg
 import fedcomp
 from fedcomp._cli.compare import bits_per_second
 from helpers import normal
+from lab import Lab
 
 BEFORE = {"weight": normal(200, 300), "bias": normal(200, seed=1), "steps": np.array(3)}
 AFTER = {
@@ -66,6 +67,21 @@ def test_a_preset_spends_less_for_more_clients(command):
 
     assert bits("2") == pytest.approx(2.3 / 2**0.5, rel=0.05)
     assert bits("100") == pytest.approx(0.5, rel=0.05)
+
+
+@pytest.mark.parametrize("scale", [0.01, 0.3])
+def test_a_pair_gives_the_rate_that_a_run_would_choose(scale, command):
+    def train(model, client, call):
+        return {"weight": model["weight"] + normal(200, 300, seed=[client, call], scale=scale)}
+
+    lab, model = Lab(train, nodes=4), {"weight": BEFORE["weight"]}
+    lab.run(model, 2)
+    np.savez("before", **model)
+    np.savez("after", **train(model, 0, 1))
+    said = command("compare", "before.npz", "after.npz", "--clients", 4, "--json")
+    (row,) = [row for row in json.loads(said.out)["methods"] if row["preset"] == "balanced"]
+    assert 4 * row["bytes"] == pytest.approx(lab.strategy.traffic.rounds[1].bytes_up, rel=0.1)
+    assert (row["bits_per_value"] > 2) == (scale == 0.3)
 
 
 def test_a_pair_may_be_saved_in_two_ways(command):

@@ -25,7 +25,8 @@ def code_in(page):
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "page.py").write_text("\n".join(code_in(page)))
-    assert "fedcomp" in str(runpy.run_path(str(script)).values())
+    made = runpy.run_path(str(script)).values()
+    assert any("fedcomp" in str(getattr(x, "__module__", x)) for x in made)
 
 
 def test_commands_run(tmp_path, monkeypatch, command):
