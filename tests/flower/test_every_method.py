@@ -28,7 +28,10 @@ def test_as_an_uplink_it_does_what_it_does_alone(spec):
     alone = fedcomp.encode({WEIGHT: update}, spec, seed=0)
     expected = relative_error(fedcomp.decode(alone)[WEIGHT], update)
     assert relative_error(received, update) == pytest.approx(expected, rel=0.3, abs=1e-9)
-    assert grid.traffic.bytes_up < 1.03 * len(alone) + 100
+    # With several scales, the client first proposes its mask in an exchange of its own.
+    scales = np.size(getattr(fedcomp.from_spec(spec), "bits", 1))
+    proposal = update.size * np.log2(scales) / 8
+    assert grid.traffic.bytes_up < 1.03 * len(alone) + 100 + proposal
 
 
 @pytest.mark.parametrize("spec", [*filter(is_signed, BUILT_IN), "qsgd(2)", "nuqsgd_mod(2)"])

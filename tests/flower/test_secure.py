@@ -155,7 +155,7 @@ def test_the_server_gets_only_masked_bits_and_what_stock_shows():
         k: dict(r) for k, r in theirs.items()
     }
     coarse = unseal(masked, Kind.MASKED, 3)[1]  # Unmasked, its integers would be nearly all equal.
-    assert len(zlib.compress(coarse, 9)) > len(coarse) > 12_000
+    assert len(zlib.compress(coarse, 9)) > len(coarse) == 50_000 / 4 * 6 / 8
 
 
 def test_counters_variances_ties_masks_and_frozen_layers():
