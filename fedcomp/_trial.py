@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,7 +36,9 @@ class Trial:
         return 4 * self.values / self.nbytes
 
 
-def measure(arrays: Mapping[str, Array], compressor: Compressor, seed: int) -> Trial:
+def measure(
+    arrays: Mapping[str, Array], compressor: Compressor, seed: int, unscored: Container[str] = ()
+) -> Trial:
     """Try it after a warm-up, which loads or compiles its code."""
     sample, room = {}, _WARM_UP
     for name, x in sorted(arrays.items(), key=lambda item: -item[1].size):
@@ -45,13 +47,19 @@ def measure(arrays: Mapping[str, Array], compressor: Compressor, seed: int) -> T
             room -= x.size
     with contextlib.suppress(ValueError):  # The trial itself will say what is wrong.
         attempt(sample, compressor, seed)
-    return attempt(arrays, compressor, seed)[1]
+    return attempt(arrays, compressor, seed, unscored)[1]
 
 
 def attempt(
-    arrays: Mapping[str, Array], compressor: Compressor, seed: int | None
+    arrays: Mapping[str, Array],
+    compressor: Compressor,
+    seed: int | None,
+    unscored: Container[str] = (),
 ) -> tuple[bytes, Trial]:
-    """Encode once, and decode one tensor at a time so that no second model is held."""
+    """Encode once, and decode one tensor at a time so that no second model is held.
+
+    Tensors that are ``unscored`` count towards the bytes, but not the error.
+    """
     started = time.perf_counter()
     data = encode(arrays, compressor, seed=seed)
     encoded = time.perf_counter()
@@ -61,7 +69,7 @@ def attempt(
         before = time.perf_counter()
         decoded = payload[name]
         decoding += time.perf_counter() - before
-        if tensors.can_round(x):
+        if name not in unscored and tensors.can_round(x):
             sums += _squares(x.reshape(-1), decoded.reshape(-1))
         del decoded
     error = float(sums[0] / sums[1]) if sums[1] else 0.0

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from .._files.errors import FileError
+from .._files.contents import FileError
 from .errors import UsageError
 from .text import remark
 

@@ -1,7 +1,6 @@
 """Try the compressors on your own update, and see what each would save."""
 
 import argparse
-import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,17 +10,18 @@ from typing import Any, NamedTuple
 from .. import _tensors as tensors
 from .._catalog import built_in
 from .._compressors.base import Compressor
+from .._files.read import read
 from .._files.updates import aligned, difference
-from .._sync import typed
+from .._sync import rates, typed
 from .._sync.gauge import Gauge
 from .._sync.settings import PRESETS, steered_uplink
 from .._sync.steering import Steering
 from .._tensors import Array
-from .._trial import measure
-from .._words import format_bytes
+from .._trial import Trial, measure
 from . import inputs
+from .comparison import plot, print_comparison
 from .errors import UsageError, check_plot_path, compressor, positive
-from .text import duration, print_json, print_table, progress, remark, rounded
+from .text import print_json, progress, remark
 
 _METHODS = (
     *PRESETS,
@@ -81,11 +81,17 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.methods and values > _LARGE:
         remark("lowrank and eden are slow on a model this large. To try them, use --methods")
     methods, rows = _candidates(specs, arguments.clients, gauge), []
+    if unscored := _statistics(update):
+        remark(f"errors leave out running statistics: {unscored[0]!r} and {len(unscored) - 1} more")
     with progress(methods, unit="method", leave=False) as bar:
         for candidate in bar:
             bar.set_postfix_str(candidate.spec, refresh=sys.stderr.isatty())
             try:
-                rows.append(_row(update, candidate, arguments.seed, rate))
+                rows.append(
+                    _row(
+                        candidate, measure(update, candidate.method, arguments.seed, unscored), rate
+                    )
+                )
             except ValueError as error:
                 bar.clear()
                 if len(methods) == 1:
@@ -106,10 +112,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(figures)
     else:
-        _print(figures, is_gauged=bool(gauge.rounds))
+        print_comparison(figures, is_gauged=bool(gauge.rounds))
     if arguments.plot:
-        from .tradeoff import plot
-
         plot(rows, arguments.plot)
         remark(f"plot written to {arguments.plot}")
 
@@ -146,28 +150,39 @@ def _candidates(specs: Sequence[str], clients: int, gauge: Gauge) -> list[_Candi
 
 def _update(paths: list[Path]) -> tuple[dict[str, Array], Gauge]:
     """Return the update, and what a server would measure of it if the model is known too."""
-    update, gauge = inputs.arrays_in(paths[0]), Gauge()
-    if len(paths) == 2:
-        after = inputs.arrays_in(paths[1])
-        update = aligned(update, after, paths)
-        gauge.hear_model(update, after)
-        update = difference(update, after)
+    files, gauge = [read(path) for path in paths], Gauge()
+    update = files[0].arrays
+    if len(files) == 2:
+        update = files[0].arrays = aligned(update, files[1].arrays, paths)
+        gauge.hear_model(update, files[1].arrays)
+        update = difference(update, files[1].arrays)
     floats = {name: x for name, x in update.items() if tensors.is_float(x.dtype)}
-    if exact := [name for name, x in floats.items() if not tensors.can_round(x)]:
-        remark(
-            f"{len(exact)} tensors, such as {exact[0]!r}, have NaN or extreme values: sent whole"
-        )
+    exact = [name for name, x in floats.items() if not tensors.can_round(x)]
     if not any(tensors.peak(floats[name]) for name in floats.keys() - exact):
         if len(paths) == 2:
             raise UsageError(f"no finite float differs between {paths[0]} and {paths[1]}")
         raise UsageError(f"{paths[0]} has no finite, non-zero floats to compress")
+    for path, contents in zip(paths, files, strict=True):
+        inputs.say_notes(path, contents)
+    if exact:
+        remark(f"NaN or extreme values travel exactly: {exact[0]!r} and {len(exact) - 1} more")
     return update, gauge
 
 
-def _row(
-    update: Mapping[str, Array], candidate: _Candidate, seed: int, rate: float
-) -> dict[str, Any]:
-    trial = measure(update, candidate.method, seed)
+def _statistics(update: Mapping[str, Array]) -> list[str]:
+    """BatchNorm's few statistics move so far that the error would be theirs alone."""
+    moved = {name: x for name, x in update.items() if tensors.can_round(x) and tensors.peak(x)}
+    stride = rates.stride_for(moved.values())
+    usual = rates.ordinary([x.reshape(-1)[::stride].astype(float) for x in moved.values()])
+    found = [
+        name
+        for (name, x), is_usual in zip(moved.items(), usual, strict=True)
+        if x.ndim == 1 and (not is_usual or name.endswith(("running_mean", "running_var")))
+    ]
+    return found if len(found) < len(moved) else []
+
+
+def _row(candidate: _Candidate, trial: Trial, rate: float) -> dict[str, Any]:
     return {
         "spec": candidate.spec,
         "preset": candidate.preset,
@@ -180,42 +195,3 @@ def _row(
         "decode_seconds": trial.decode_seconds,
         "transfer_seconds": 8 * trial.nbytes / rate,
     }
-
-
-def _print(figures: Mapping[str, Any], *, is_gauged: bool) -> None:
-    plain, clients = figures["float32_bytes"], figures["clients"]
-    print(
-        f"{figures['values']:,} values. As float32 they take {format_bytes(plain)}, and "
-        f"{duration(figures['float32_transfer_seconds'])} at "
-        f"{rounded(figures['bits_per_second'] / 1e6)} Mbit/s.\n"
-    )
-    heads = "Bits/value", "Ratio", "Error", "Unbiased", "Encode", "Decode", "Transfer", "To paste"
-    rows = [
-        (
-            rounded(row["bits_per_value"]),
-            f"{rounded(row['ratio'])}x",
-            f"{row['error']:.2g}",
-            "yes" if row["unbiased"] else "no",
-            *(
-                f"{rounded(plain / 1e6 / max(row[key], 1e-9), 2)} MB/s"
-                for key in ("encode_seconds", "decode_seconds")
-            ),
-            duration(row["transfer_seconds"]),
-            f'preset="{row["preset"]}"' if row["preset"] else f"uplink={json.dumps(row['spec'])}",
-        )
-        for row in figures["methods"]
-    ]
-    print_table(">>><>>><", [heads, *rows])
-    print(
-        "\nError is squared error over squared norm, for one upload. Unbiased error cancels over "
-        "clients\nand rounds, so training bears far more of it than of biased error."
-    )
-    if any(row["preset"] for row in figures["methods"]):
-        rate = (
-            "the uplink it would choose for this update" if is_gauged else "its least uplink rate"
-        )
-        print(
-            f"A preset's row is {rate}, with --clients {clients}.\nA run adapts it each round, and "
-            "later rounds usually cost less than early ones.\nDownloads are compressed too, though "
-            "a client's first takes about 8 bits a value."
-        )

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from .._files.read import read
 from .._files.write import check_target, replacing
 from .._trial import attempt
 from .._words import format_bytes, printable
@@ -27,13 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     method = compressor(arguments.method)
     check_target(arguments.output, arguments.input)
-    arrays = inputs.arrays_in(arguments.input)
+    contents = read(arguments.input)
     try:
-        data, trial = attempt(arrays, method, arguments.seed)
+        data, trial = attempt(contents.arrays, method, arguments.seed)
     except ValueError as error:
         raise UsageError(error) from error
     with replacing(arguments.output) as partial:
         partial.write_bytes(data)
+    inputs.say_notes(arguments.input, contents)
     print(
         f"{printable(str(arguments.output))}: {format_bytes(trial.nbytes)} with {method}. "
         f"{rounded(trial.bits)} bits a value, {rounded(trial.ratio)}x against float32, "

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from .._files.errors import FileError
-from .._files.read import read
+from .._files.contents import Contents, FileError
 from .._payload import Payload
-from .._tensors import Array
 from .._wire.envelope import START
 from .._wire.fields import PayloadError
 from .text import remark
@@ -13,11 +11,10 @@ from .text import remark
 FORMATS = ".npz, .npy, .safetensors or a PyTorch checkpoint"
 
 
-def arrays_in(path: Path) -> dict[str, Array]:
-    contents = read(path)
+def say_notes(path: Path, contents: Contents) -> None:
+    """Call this once the file has proved usable, so that a failure gets one line."""
     for note in contents.notes:
         remark(f"{path}: {note}")
-    return contents.arrays
 
 
 def payload_in(path: Path) -> tuple[Payload, int]:

@@ -1,13 +1,8 @@
 """Reads named arrays from a file, whose format is told by its content."""
 
-import importlib
-import importlib.util
-import pickle
 import re
-import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +12,19 @@ from .. import _tensors as tensors
 from .._payload import Payload
 from .._tensors import Array
 from .._wire.envelope import START
-from .errors import FileError
+from .checkpoints import read_checkpoint
+from .contents import Contents, FileError
 
 _OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # After the pickle's own header.
-_MODEL_KEYS = "state_dict", "model_state_dict", "model", "module", "net", "weights"
 # DataParallel and torch.compile put these before every name.
 _WRAPPERS = re.compile(r"((module|_orig_mod)\.)*")
 
 
-@dataclass
-class Contents:
-    """A file's tensors, and a remark on anything that was changed or left out on the way."""
-
-    arrays: dict[str, Array]
-    notes: list[str] = field(default_factory=list)
-
-
 def read(path: Path) -> Contents:
     with path.open("rb") as file:
-        head = file.read(64)
+        if not file.seekable():
+            raise FileError(f"{path} is a pipe: save it as a file first")
+        head = file.read(256)
     kind, reader = _format(path, head)
     try:
         found = reader(path)
@@ -63,9 +52,9 @@ def _format(path: Path, head: bytes) -> tuple[str, Callable[[Path], Contents]]:
     if head[8:9] == b"{" and head[5:8] == bytes(3):
         return "a .safetensors file", _safetensors
     if head.startswith(b"PK"):
-        return "a .npz file or a PyTorch checkpoint", _archive
+        return "a .npz file" if b".npy" in head else "a zip archive or checkpoint", _archive
     if head.startswith(b"\x80") and _OLD_TORCH in head:
-        return "a PyTorch checkpoint", _checkpoint
+        return "a PyTorch checkpoint", read_checkpoint
     if not head:
         raise FileError(f"{path} is empty")
     if head.startswith(b"version https://git-lfs"):
@@ -101,7 +90,7 @@ def _archive(path: Path) -> Contents:
             return Contents(arrays)
     if any(member.endswith("constants.pkl") for member in members):
         raise FileError(f"{path} is a TorchScript program: save its state_dict() instead")
-    return _checkpoint(path)
+    return read_checkpoint(path)
 
 
 def _safetensors(path: Path) -> Contents:
@@ -120,52 +109,3 @@ def _safetensors(path: Path) -> Contents:
         with safe_open(path, "numpy") as file:
             arrays |= {name: file.get_tensor(name) for name in names[start : start + pace]}
     return Contents(arrays)
-
-
-def _checkpoint(path: Path) -> Contents:
-    if importlib.util.find_spec("torch") is None:
-        raise FileError(f"{path} is a PyTorch checkpoint, and torch is not installed")
-    torch = importlib.import_module("torch")
-    try:
-        # An open file, because torch chooses another reader for some names.
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            saved = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if not (found := re.search(r"GLOBAL ([\w.]+)", str(error))):
-            raise
-        raise FileError(
-            f"{path} holds a {found[1]} object, and loading that could run code. "
-            "Save model.state_dict() alone"
-        ) from error
-    notes = []
-    while isinstance(saved, Mapping) and (key := _model_key(saved)):
-        if others := [str(other) for other in saved if other != key]:
-            notes.append(f"took {key!r}, and left out {_listed(others)}")
-        saved = saved[key]
-    leaves: dict[str, Any] = {}
-    for name, leaf in _leaves(saved, ""):
-        if name in leaves:
-            raise FileError(f"{path} has two entries that would both be named {name!r}")
-        leaves[name] = leaf
-    if others := [name for name, x in leaves.items() if not torch.is_tensor(x)]:
-        notes.append(f"left out what is not a tensor: {_listed(others)}")
-    return Contents({name: x for name, x in leaves.items() if torch.is_tensor(x)}, notes)
-
-
-def _model_key(saved: Mapping[Any, Any]) -> str | None:
-    return next((key for key in _MODEL_KEYS if isinstance(saved.get(key), Mapping)), None)
-
-
-def _leaves(saved: object, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(saved, list | tuple):
-        saved = {i if name else f"arr_{i}": item for i, item in enumerate(saved)}
-    if isinstance(saved, Mapping):
-        for key, item in saved.items():
-            yield from _leaves(item, f"{name}.{key}" if name else str(key))
-    else:
-        yield name or "arr_0", saved
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return ", ".join(map(repr, names[:4])) + more

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _tensors as tensors
 from .._tensors import Array
-from .errors import FileError
+from .contents import FileError
 
 
 def aligned(

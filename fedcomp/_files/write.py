@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import _tensors as tensors
 from .._tensors import Array
-from .errors import FileError
+from .contents import FileError
 
 TORCH_SUFFIXES = ".pt", ".pth", ".ckpt", ".bin"
 SUFFIXES = ".npz", ".npy", ".safetensors", *TORCH_SUFFIXES

@@ -94,6 +94,19 @@ def test_a_pair_may_be_saved_in_two_ways(command):
         assert "removed 'module.'" in said.err
 
 
+@pytest.mark.parametrize(("name", "move"), [("norm.running_mean", 0.5), ("arr_4", 50)])
+def test_running_statistics_do_not_hide_the_error(name, move, command):
+    np.savez("with", **UPDATE, **{name: normal(64, scale=move)})
+    first, second = (
+        command("compare", file, "--json", "--methods", "nf4")
+        for file in ("with.npz", "update.npz")
+    )
+    assert repr(name) in first.err
+    (ours,), (theirs,) = (json.loads(said.out)["methods"] for said in (first, second))
+    assert ours["error"] == theirs["error"]
+    assert ours["bytes"] > theirs["bytes"]
+
+
 def test_numbered_arrays_pair_by_number(command):
     layers = [normal(40, 40, seed=i) for i in range(12)]
     np.savez("numbered", *layers)
@@ -119,7 +132,7 @@ def test_what_cannot_be_done_is_said_and_the_rest_is_shown(command):
     ],
 )
 def test_a_mismatched_pair(other, cause, command):
-    np.savez("other", **other)
+    np.savez("other", **{f"module.{name}": x for name, x in other.items()})
     assert cause in command.fails("compare", "before.npz", "other.npz")
 
 

@@ -1,5 +1,6 @@
 """encode, decode, inspect and list, on files as people save them."""
 
+import argparse
 import json
 import pickle
 import zipfile
@@ -31,6 +32,9 @@ SAVERS = {
     "old torch": lambda file: torch.save(TORCH_MODEL, file, _use_new_zipfile_serialization=False),
     "nested": lambda file: torch.save(
         {"epoch": 3, "state_dict": TORCH_MODEL, "optimizer": {"state": {0: torch.ones(2)}}}, file
+    ),
+    "with options": lambda file: torch.save(
+        {"model": TORCH_MODEL, "args": argparse.Namespace(lr=0.1), "best": np.float64(0.9)}, file
     ),
     "prefixed": lambda file: torch.save({f"module.{n}": x for n, x in TORCH_MODEL.items()}, file),
     "parameters": lambda file: torch.save(
