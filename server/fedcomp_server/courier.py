@@ -34,7 +34,7 @@ _LONGEST_REASON = 1000
 
 
 class Courier:
-    """Knows which version each node holds, and mends it within the exchange when that is wrong."""
+    """Reads each reply, and says when an errand must go out again within its exchange."""
 
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self._settings, self._ledger = settings, ledger

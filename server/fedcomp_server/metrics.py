@@ -34,7 +34,7 @@ class Metrics:
             (ON_CLIENTS, "evaluate_metrics_clientapp"),
             (IN_TRAINING, "train_metrics_clientapp"),
         ):
-            for server_round, metrics in getattr(result, attribute, {}).items():
+            for server_round, metrics in (getattr(result, attribute, None) or {}).items():
                 self.note(source, server_round, metrics)
 
     def note_evaluation(self, source: str, server_round: int, outcome: Any) -> None:

@@ -78,16 +78,12 @@ class SecureGrid(CompressedGrid):
     def _count(self, direction: str, messages: Iterable[Message]) -> list[Message]:
         """Keys, shares and masked vectors all travel in configs."""
         messages = list(messages)
-        for message in messages:
-            meta, configs = (
-                message.metadata,
-                message.has_content() and message.content.config_records,
-            )
+        for message in filter(Message.has_content, messages):
+            meta, configs = message.metadata, message.content.config_records
             node = meta.dst_node_id if direction == "bytes_down" else meta.src_node_id
-            for key in RECORD_KEY_CONFIGS, PLAN_KEY:
-                if configs and key in configs:
-                    size = packed_length(dict(configs[key]))
-                    self._ledger.add(len(self.traffic.rounds) - 1, node, **{direction: size})
+            ours = [dict(configs[key]) for key in (RECORD_KEY_CONFIGS, PLAN_KEY) if key in configs]
+            size = sum(map(packed_length, ours))
+            self._ledger.add(len(self.traffic.rounds) - 1, node, **{direction: size})
         return messages
 
     def _widened(self, errand: Errand, reply: Message) -> Message:
