@@ -18,10 +18,33 @@ def scratch_flower_home(tmp_path_factory):
     os.environ["FLWR_HOME"] = str(tmp_path_factory.mktemp("flwr"))
 
 
+@pytest.fixture(scope="session")
+def quick_interpreter():
+    """Triton's interpreter patches its language again on each call of a device function.
+
+    That is over half of its time, and once for each module in a launch does as well.
+    """
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    patch_lang, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_lang(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*arguments, **named):
+        patched.clear()
+        return launch(*arguments, **named)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", patch_once)
+        patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield
+
+
 @pytest.fixture
-def device():
+def device(quick_interpreter):
     """Where Triton runs: the GPU if there is one, and otherwise the CPU, interpreted."""
-    pytest.importorskip("triton")
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 

@@ -85,7 +85,7 @@ def report(count: int) -> Iterator[str]:
     finally:
         logging.disable(logging.NOTSET)
     checks.require(results[0] == results[1] != ArrayRecord().object_id, "the replayed run")
-    packed = strategy.traffic.rounds[-1].bytes_up
+    packed = max(tally.bytes_up for tally in strategy.traffic.rounds)
     yield f"FedAvg over {_REPLIES} replies of a {size / 1e6:.0f} MB model in {_TENSORS} tensors"
-    yield row("one round's packed replies, in models", "", f"{packed / size:.2f}")
+    yield row("the largest round's packed replies, in models", "", f"{packed / size:.2f}")
     yield row("peak memory beyond those, in models", "", f"{(peak - packed) / size:.2f}")
