@@ -29,6 +29,10 @@ def test_the_core_needs_neither_flower_nor_torch():
     assert not loaded_by(ROUND_TRIP) & {"flwr", "torch", "triton", "ml_dtypes"}
 
 
+def test_importing_it_loads_nothing_slow():
+    assert not loaded_by("import fedcomp._cli") & {"numba", "scipy", "matplotlib", "flwr"}
+
+
 def test_a_numpy_federation_never_imports_torch():
     loaded = loaded_by("import lab; lab.Lab().run(lab.small_model(), 2)")
     assert "fedcomp_client.mod" in loaded

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedcomp_kernels.shuffle import shuffled
-
 from ..._tensors import Array
 from ..._wire.envelope import fingerprint
 
@@ -26,6 +24,8 @@ class Block(NamedTuple):
         """Return, ascending, those within a tensor that starts ``offset`` values into the model."""
         if self.k >= self.total:
             return np.arange(size)
+        from fedcomp_kernels.shuffle import shuffled  # It loads Numba.
+
         cycle, turn = divmod(self.round, self.per_cycle)
         seed = int.from_bytes(fingerprint(self.key, cycle))
         if size <= self.k:  # Whichever way is shorter, so that work is bounded by the tensor.
