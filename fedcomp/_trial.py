@@ -1,7 +1,6 @@
 """Tries a compressor on some arrays, for its bytes, error and speed."""
 
 import contextlib
-import math
 import time
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ def attempt(
             sums += _squares(x.reshape(-1), decoded.reshape(-1))
         del decoded
     error = float(sums[0] / sums[1]) if sums[1] else 0.0
-    values = sum(math.prod(x.shape) for x in arrays.values())
+    values = sum(x.size for x in arrays.values())
     return data, Trial(values, len(data), error, encoded - started, decoding)
 
 

@@ -87,11 +87,8 @@ def run(arguments: argparse.Namespace) -> None:
         for candidate in bar:
             bar.set_postfix_str(candidate.spec, refresh=sys.stderr.isatty())
             try:
-                rows.append(
-                    _row(
-                        candidate, measure(update, candidate.method, arguments.seed, unscored), rate
-                    )
-                )
+                trial = measure(update, candidate.method, arguments.seed, unscored)
+                rows.append(_row(candidate, trial, rate))
             except ValueError as error:
                 bar.clear()
                 if len(methods) == 1:

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from .._files.write import replacing
 from .._transfer import plot_transfer
 from .errors import UsageError, check_plot_path
 
@@ -21,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     check_plot_path(arguments.plot)
     try:
-        plot_transfer(arguments.spec, arguments.plot)
+        with replacing(arguments.plot) as partial:
+            plot_transfer(arguments.spec, partial)
     except ValueError as error:
         raise UsageError(error) from error
     print(f"Plot written to {arguments.plot}")

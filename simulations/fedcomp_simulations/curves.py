@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedcomp._files.write import replacing
+
 from . import catalog, experiment, methods, report, secure_experiment
 from .experiment import Outcome
 
@@ -52,9 +54,8 @@ def _train(run: Run, folder: Path, options: Mapping[str, Any]) -> Run:
         outcome = secure_experiment.run(workload, methods.options(run.method))
     else:
         outcome = experiment.run(workload, methods.options(run.method), lambda: None)
-    partial = run.path(folder).with_suffix(".part")
-    partial.write_text(json.dumps(dataclasses.asdict(outcome)))
-    partial.replace(run.path(folder))
+    with replacing(run.path(folder)) as partial:
+        partial.write_text(json.dumps(dataclasses.asdict(outcome)))
     return run
 
 

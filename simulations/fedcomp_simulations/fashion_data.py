@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcomp._files.write import replacing
+
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 MIRROR = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
 
@@ -72,9 +74,8 @@ def _download(name: str, folder: Path) -> None:
     if hashlib.sha256(_unzip(zipped, url)).hexdigest() != SHA256[name]:
         raise DataError(f"{url} does not match its SHA-256 checksum, so it was not kept")
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f"{name}.{os.getpid()}.part"
-    partial.write_bytes(zipped)
-    partial.replace(folder / f"{name}.gz")
+    with replacing(folder / f"{name}.gz") as partial:
+        partial.write_bytes(zipped)
 
 
 def _unzip(data: bytes, source: object) -> bytes:
