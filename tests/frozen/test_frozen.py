@@ -49,3 +49,28 @@ def test_exchanges_and_state(name):
             fedcomp.from_spec(download.terms.uplink),
         )
         assert digest({n: upload.decode(n) for n in upload.layout}) == frozen["reply"]
+
+
+MESSAGES = json.loads(EXCHANGES.with_name("messages-v1.json").read_text())
+
+
+def test_a_question_and_the_miss_that_answers_it():
+    from fedcomp._sync.download import QUESTION, read_miss
+
+    frozen = MESSAGES["question"]
+    assert b64decode(frozen["question"]) == QUESTION
+    held = read_miss(b64decode(frozen["miss"]))[0]["arrays"]
+    assert held.digest.hex() == frozen["digest"]
+    assert sorted(name.hex() for name in held.checkpoint) == frozen["checkpoint"]
+
+
+@pytest.mark.parametrize("frozen", MESSAGES["secagg"], ids=["wide", "narrow"])
+def test_plans_and_masked_vectors(frozen):
+    from fedcomp._secure.plan import read_masked, read_plan
+
+    plan, received = read_plan(b64decode(frozen["plan"]), frozen["sizes"])
+    terms = [str(plan.uplink), plan.round, plan.cohort, plan.unit, plan.is_wide, plan.norms]
+    assert [*terms, received] == frozen["terms"]
+    assert digest(plan.positions) == frozen["positions"]
+    vectors = read_masked(b64decode(frozen["masked"]), plan)
+    assert digest({str(i): x for i, x in enumerate(vectors)}) == frozen["vectors"]

@@ -1,0 +1,118 @@
+"""Each released commit's server and clients, with today's."""
+
+import io
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import fleet
+import msgpack
+import numpy as np
+import pytest
+from flwr.clientapp import ClientApp
+
+from fedcomp.testing import Federation
+from helpers import assert_identical, relative_error
+
+ROOT = Path(__file__).parents[2]
+RELEASES = ["50161f0"]
+FOLDERS = ".", "client", "server", "kernels"
+ALWAYS = range(fleet.ROUNDS + 2)
+EARLY, LATE = ALWAYS[:3], ALWAYS[3:]
+RUNS = {
+    "balanced": ("message", {}),
+    "max": ("message", {"preset": "max"}),
+    "lossless": ("message", {"preset": "lossless"}),
+    "ratio": ("message", {"ratio": 12}),
+    "feedback": ("message", {"uplink": "feedback(inner=topk(0.5))", "downlink": "quantize"}),
+    "summable": ("message", {"uplink": "qsgd_max_norm_two_scale"}),
+    "legacy": ("legacy", {}),
+    "secagg": ("secagg", {}),
+}
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("released")]
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def released(request, tmp_path_factory):
+    """A process that runs a released commit."""
+    command = ["git", "-C", ROOT, "archive", request.param, "fedcomp", *FOLDERS[1:]]
+    archive = shutil.which("git") and subprocess.run(command, capture_output=True, check=False)
+    if not archive or archive.returncode:
+        pytest.skip(f"this copy has no git history, so commit {request.param} cannot be run")
+    tree = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tree, filter="data")
+    ours, theirs = multiprocessing.Pipe()
+    Federation(ClientApp(), 1)  # This lets the process build messages.
+    with subprocess.Popen(
+        [sys.executable, fleet.__file__, str(theirs.fileno())],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(str(tree / name) for name in FOLDERS)},
+        pass_fds=[theirs.fileno()],
+    ) as process:
+        theirs.close()
+        try:
+            assert Path(ours.recv()).is_relative_to(tree)
+            yield fleet.Peer(ours)
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return fleet.run_server("message", None, {}, (), None)["models"]
+
+
+def assert_trained(trace, plain, name):
+    """Every client trained once a round on one model, and the result is the plain run's."""
+    assert trace["errors"] == []
+    for client in range(fleet.NODES):
+        for ours, first in zip(trace["received"][client], trace["received"][0], strict=True):
+            for pair in zip(ours, first, strict=True):
+                assert_identical(*pair)
+    assert len(trace["received"][0]) == fleet.ROUNDS
+    (weight, _, variance, count), wanted = trace["models"][-1], plain[-1]
+    moved, expected = (x - fleet.start()[0] for x in (weight, wanted[0]))
+    assert np.vdot(moved, expected) / np.vdot(expected, expected) == pytest.approx(1, abs=0.1)
+    assert relative_error(moved, expected) < {"lossless": 1e-9, "max": 4, "secagg": 4}.get(
+        name, 0.3
+    )
+    np.testing.assert_allclose(variance, wanted[2], rtol=0.1)
+    assert count == pytest.approx(fleet.ROUNDS)
+    assert trace["ratio"] > (1.5 if name == "lossless" else 3)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_todays_server_with_released_clients_and_one_that_is_upgraded(released, plain, name):
+    trace = fleet.run_server(*RUNS[name], {0: ALWAYS, 1: EARLY}, [4], released)
+    assert_trained(trace, plain, name)
+    assert len(trace["payloads"][1]) == len(trace["payloads"][2]), "the upgrade cost a resend"
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_server_with_todays_clients_and_one_that_is_upgraded(released, plain, name):
+    trace = released.call("run_server", *RUNS[name], {0: ALWAYS, 1: LATE}, [4])
+    assert_trained(trace, plain, name)
+    assert len(trace["payloads"][1]) == len(trace["payloads"][2]), "the upgrade cost a resend"
+
+
+def test_a_client_that_is_rolled_back_to_a_release_carries_on(released, plain):
+    assert_trained(fleet.run_server("message", {}, {0: LATE}, (), released), plain, "balanced")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_seeded_run_gives_the_released_payloads_and_models(released, name):
+    ours = fleet.run_server(*RUNS[name], {}, [4], None)
+    theirs = released.call("run_server", *RUNS[name], {}, [4])
+
+    def bodies(trace):
+        """The version and the trailer are negotiation."""
+        return {c: [msgpack.unpackb(p)[2:4] for p in sent] for c, sent in trace["payloads"].items()}
+
+    assert bodies(ours) == bodies(theirs)
+    for mine, other in zip(ours["models"][-1], theirs["models"][-1], strict=True):
+        assert_identical(mine, other)
