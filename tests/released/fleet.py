@@ -141,6 +141,7 @@ def run_server(api, options, remote_rounds, forgetful, peer):
     else:
         strategy = legacy.FedAvg(
             initial_parameters=ndarrays_to_parameters(start()),
+            inplace=False,  # In place, Flower truncates an integer counter to zero.
             on_fit_config_fn=lambda server_round: {"round": server_round},
             evaluate_fn=lambda _, arrays, config: trace.models.append(arrays),
         )
