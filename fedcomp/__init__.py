@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from ._compressors.base import Compressed, Compressor, from_spec
 from ._compressors.sparse import RandomSparse, SparseCompressor, TopkSparse
-from ._payload import Payload, decode, encode
-from ._spec import register
-from ._summation import decode_sum
-from ._transfer import plot_transfer
+from ._compressors.transfer import plot_transfer
+from ._payload.payload import Payload, decode, encode
+from ._payload.sums import decode_sum
+from ._spec.registry import register
 from ._wire.fields import PayloadError
 
 if TYPE_CHECKING:
@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from fedcomp_client.state_dicts import from_state_dict, to_state_dict
     from fedcomp_server.grid import CompressedGrid
     from fedcomp_server.report import write_report
-    from fedcomp_server.secure import CompressedSecAgg
+    from fedcomp_server.secagg.workflow import CompressedSecAgg
     from fedcomp_server.strategy import CompressedStrategy
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Compressed",
@@ -35,6 +37,7 @@ __all__ = [
     "RandomSparse",
     "SparseCompressor",
     "TopkSparse",
+    "__version__",
     "compression_mod",
     "compression_mod_with",
     "decode",
@@ -51,7 +54,7 @@ __all__ = [
 
 _LAZY = {
     "CompressedGrid": "fedcomp_server.grid",
-    "CompressedSecAgg": "fedcomp_server.secure",
+    "CompressedSecAgg": "fedcomp_server.secagg.workflow",
     "CompressedStrategy": "fedcomp_server.strategy",
     "compression_mod": "fedcomp_client.mod",
     "compression_mod_with": "fedcomp_client.mod",

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fedcomp._cli import main
+from fedcomp._sync.journal import Journal
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
@@ -16,6 +17,21 @@ if not torch.cuda.is_available():
 @pytest.fixture(scope="session", autouse=True)
 def scratch_flower_home(tmp_path_factory):
     os.environ["FLWR_HOME"] = str(tmp_path_factory.mktemp("flwr"))
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_fallback(request, monkeypatch):
+    """A whole download or plain messages give the right model, and so could hide any fault."""
+    events, note_event = [], Journal.note_event
+
+    def watched(journal, round_index, node, kind, detail=""):
+        if kind in ("sent again", "uncompressed"):
+            events.append((kind, detail))
+        note_event(journal, round_index, node, kind, detail)
+
+    monkeypatch.setattr(Journal, "note_event", watched)
+    yield
+    assert not events or request.node.get_closest_marker("recovers"), events[0]
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +67,7 @@ def device(quick_interpreter):
 @pytest.fixture
 def copied(device, monkeypatch):
     """Lists the bytes of each copy to the host. Without a GPU, torch's CPU tensors stand in."""
-    monkeypatch.setattr("fedcomp._tensors._has_kernels", lambda x: True)
+    monkeypatch.setattr("fedcomp._arrays.tensors._has_kernels", lambda x: True)
     sizes, numpy = [], torch.Tensor.numpy
 
     def counting(x, **options):

@@ -6,7 +6,7 @@ import msgpack
 import numpy as np
 
 import fedcomp
-from fedcomp._catalog import built_in
+from fedcomp._compressors.catalog import built_in
 from fedcomp._compressors.parts.levels import FAMILIES
 from fedcomp._compressors.parts.scales import SCALES
 from fedcomp._wire import envelope
@@ -43,7 +43,7 @@ SPECS = [
 
 
 def is_signed(compressor):
-    return fedcomp.from_spec(compressor)._unsigned_part() is None
+    return fedcomp.from_spec(compressor).accepts_negative
 
 
 def suited(compressor, x):
@@ -79,9 +79,10 @@ def relative_error(actual, expected):
 
 def tamper(data, change):
     """Apply ``change`` to a payload's body in place, and mend the checksum."""
-    _, _, kind, body, _ = msgpack.unpackb(data)
+    _, version, kind, body, trailer = msgpack.unpackb(data)
     change(body)
-    return envelope.seal(envelope.Kind(kind), body)
+    notes = None if isinstance(trailer, bytes) else (trailer[1:-1] or [{}])[0]
+    return envelope.seal(envelope.Kind(kind), body, version, notes)
 
 
 @fedcomp.register("mean_sign")

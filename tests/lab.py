@@ -8,8 +8,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
+from fedcomp._flower.records import to_arrays, to_record
 from fedcomp.testing import Federation
-from fedcomp_client.records import to_arrays, to_record
 from helpers import normal
 
 FIRST = 101  # The id of node 0.

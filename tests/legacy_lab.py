@@ -25,8 +25,8 @@ def numbered(arrays):
     return {str(i): x for i, x in enumerate(arrays)}
 
 
-def serve(grid, strategy, rounds, *, workflow=False):
-    context, config = Context(1, 0, {}, RecordDict(), {}), ServerConfig(rounds)
+def serve(grid, strategy, rounds, *, workflow=False, timeout=None):
+    context, config = Context(1, 0, {}, RecordDict(), {}), ServerConfig(rounds, timeout)
     if workflow:
         DefaultWorkflow()(grid, LegacyContext(context, config, strategy))
     else:
@@ -67,7 +67,7 @@ class LegacyLab:
         app = ClientApp(client_fn, mods=list(mods))
         self.federation = Federation(app, nodes, raise_errors=raise_errors)
 
-    def run(self, inner, rounds, options, *, workflow=False, grid=None):
+    def run(self, inner, rounds, options, *, grid=None, **how):
         """Return the last model. Results are aggregated in the order of their nodes."""
         aggregate, self.models, self.failures = inner.aggregate_fit, [], []
 
@@ -81,5 +81,5 @@ class LegacyLab:
         inner.aggregate_fit = in_order
         self.strategy = inner if options is None else fedcomp.CompressedStrategy(inner, **options)
         random.seed(0)
-        serve(grid or self.federation, self.strategy, rounds, workflow=workflow)
+        serve(grid or self.federation, self.strategy, rounds, **how)
         return self.models[-1]

@@ -1,24 +1,18 @@
 """The client mod."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message
 
-from fedcomp._compressors.accord import Accord, Proposal
-from fedcomp._compressors.base import from_spec
-from fedcomp._compressors.job import Job
-from fedcomp._sync import caps, typed
-from fedcomp._sync.checkpoints import Checkpoint
-from fedcomp._sync.download import Download, read_download, write_miss
-from fedcomp._sync.proposals import Ask, write_proposal
-from fedcomp._sync.upload import write_upload
-from fedcomp._tensors import Tensor
-from fedcomp._wire.envelope import fingerprint
-from fedcomp._wire.fields import PayloadError
+from fedcomp._flower import records
+from fedcomp._spec import options
+from fedcomp._sync.client import ClientSession, Missed, Refusal, Resumed
+from fedcomp._sync.downlink.checkpoints import Checkpoint
+from fedcomp._sync.messages import Task
 
-from . import held, records, state
+from .storage import state_of
 
 CAP_KEY = "fedcomp-max-upload-bytes"
 
@@ -30,7 +24,7 @@ def compression_mod(message: Message, context: Context, call_next: _Next) -> Mes
 
     List it first: ``ClientApp(mods=[compression_mod, ...])``. It takes its settings from the
     server, and does nothing to a message that is not compressed. The node config can cap the
-    bytes of each reply's arrays with ``fedcomp-max-upload-bytes``.
+    bytes of each training reply's arrays with ``fedcomp-max-upload-bytes``.
     """
     return _handle(message, context, call_next, Checkpoint())
 
@@ -60,112 +54,44 @@ def compression_mod_with(
 def _handle(
     message: Message, context: Context, call_next: _Next, checkpoint: Checkpoint
 ) -> Message:
-    payloads = records.payloads(message.content) if message.has_content() else {}
-    memories = {key: state.load(context, records.channel(key)) for key in payloads}
+    node = message.metadata.dst_node_id
+    session = ClientSession(state_of(context), node, checkpoint, records.channel)
     try:
-        downloads = {
-            key: read_download(data, memories[key].version, checkpoint)
-            for key, data in payloads.items()
-        }
-    except PayloadError as error:
-        digests = {key: memory.digest for key, memory in memories.items()}
-        try:
-            miss = write_miss(digests, checkpoint, str(error))
-        except Exception as failure:
-            return records.refusal(
-                message, f"this client's checkpoint could not be loaded: {failure!r}"
-            )
-        return Message(records.miss_content(miss, message.content), reply_to=message)
-    try:  # Fail before training rather than after.
-        cap = _cap(context, downloads)
-        for download in downloads.values():
-            from_spec(download.terms.uplink or "raw")
-            _accord(download)
-    except ValueError as error:
-        return records.refusal(message, f"this client cannot use its settings: {error}")
+        return _answer(session, message, context, call_next)
+    except Refusal as refusal:
+        return records.refusal(message, str(refusal))
 
-    node_id = message.metadata.dst_node_id
-    stage = next((d.terms.stage for d in downloads.values() if d.terms.stage), None)
-    if stage and stage.resumes:
-        if (content := held.recall(context, downloads)) is None:
-            return records.refusal(message, "the update that this client was holding has been lost")
-        reply = Message(content, reply_to=message)
+
+def _answer(
+    session: ClientSession, message: Message, context: Context, call_next: _Next
+) -> Message:
+    payloads = records.payloads(message.content) if message.has_content() else {}
+    received = session.receive(payloads)
+    if isinstance(received, Missed):
+        return Message(records.miss_content(received.payload, message.content), reply_to=message)
+    cap = _cap(context) if records.task_of(message) is Task.TRAIN else None
+    if isinstance(received, Resumed):
+        held = {key: records.from_version(version) for key, version in received.reply.items()}
+        reply = Message(records.answer(held), reply_to=message)
     else:
-        if downloads:
-            models = {key: records.from_version(d.version) for key, d in downloads.items()}
-            message.content = records.replaced(message.content, models)
+        if payloads:
+            sent = {key: records.from_version(v) for key, v in received.models.items()}
+            message.content = records.replaced(message.content, sent)
         reply = call_next(message, context)
-    if reply.has_error() or not (downloads or cap):
+    if reply.has_error() or not (payloads or cap):
         return reply
 
-    if stage and (stage.ask == Ask.UPLOAD or not stage.resumes):
-        for key in downloads:
-            held.release(context, key)
-    if stage and stage.ask != Ask.UPLOAD and not stage.resumes:
-        for _, sent, arrays in _answers(reply.content, downloads):
-            held.keep(context, sent, downloads[sent].terms.nonce, arrays)
-
-    def write(squeeze: float) -> tuple[tuple[RecordDict, dict[str, state.Memory]], int]:
-        after = {key: _after(memories[key], download) for key, download in downloads.items()}
-        content = _compress(reply.content, downloads, after, node_id, squeeze)
-        size = sum(map(records.serialised_bytes, content.array_records.values())) if cap else 0
-        return (content, after), size
-
-    try:
-        reply.content, memories = caps.fit(write, cap)
-    except caps.CapError as error:
-        return records.refusal(message, str(error))
-    for key, memory in memories.items():
-        state.save(context, records.channel(key), memory)
+    found = reply.content.array_records
+    wanted = {key: records.to_arrays(found[key], live=True) for key in session.wanted(found)}
+    models = {key: arrays for key, arrays in wanted.items() if arrays}
+    others = {key: records.serialised_bytes(found[key]) for key in found if key not in models}
+    packed = session.reply(models, others, cap)
+    reply.content = records.replaced(reply.content, {k: records.pack(p) for k, p in packed.items()})
     return reply
 
 
-def _cap(context: Context, downloads: Mapping[str, Download]) -> int | None:
-    found = [download.terms.cap for download in downloads.values() if download.terms.cap]
-    if own := typed.cap(CAP_KEY, context.node_config.get(CAP_KEY)):
-        found.append(own)
-    return min(found, default=None)
-
-
-def _after(memory: state.Memory, download: Download) -> state.Memory:
-    memory, terms = state.Memory(download.version, memory.residuals), download.terms
-    return memory if terms.uplink is None else memory.branch(terms.received, terms.nonce)
-
-
-def _accord(download: Download) -> Accord | None:
-    return download.terms.stage.accord(download.version) if download.terms.stage else None
-
-
-def _answers(
-    content: RecordDict, downloads: Mapping[str, Download]
-) -> Iterator[tuple[str, str, dict[str, Tensor]]]:
-    """Yield each record to compress: its key, the key of the one it answers, and its arrays."""
-    for key, record in content.array_records.items():
-        sent = records.counterpart(key, downloads, content)
-        is_wanted = sent is not None and downloads[sent].terms.uplink is not None
-        if sent is not None and is_wanted and (arrays := records.to_arrays(record, live=True)):
-            yield key, sent, arrays
-
-
-def _compress(
-    content: RecordDict,
-    downloads: dict[str, Download],
-    memories: dict[str, state.Memory],
-    node_id: int,
-    squeeze: float,
-) -> RecordDict:
-    packed = {}
-    for key, sent, arrays in _answers(content, downloads):
-        version, terms = downloads[sent].version, downloads[sent].terms
-        residuals = memories[sent].residuals[terms.nonce]
-        names = arrays.keys() | version.keys()
-        for slot in [slot for slot in residuals if slot.partition("\0")[0] not in names]:
-            del residuals[slot]
-        seed = int.from_bytes(fingerprint(terms.nonce, node_id, key))
-        job = Job.start(seed, residuals, arrays, squeeze=squeeze, accord=_accord(downloads[sent]))
-        data = write_upload(arrays, version, from_spec(terms.uplink or "raw"), job)
-        if job.accord and terms.stage and terms.stage.ask != Ask.UPLOAD:
-            own = job.accord.own
-            data = write_proposal(own if terms.stage.ask == Ask.MASKS else Proposal(own.norm))
-        packed[key] = records.pack(data)
-    return records.replaced(content, packed)
+def _cap(context: Context) -> int | None:
+    try:
+        return options.cap(CAP_KEY, context.node_config.get(CAP_KEY))
+    except ValueError as error:
+        raise Refusal(f"this client cannot use its settings: {error}") from error

@@ -7,15 +7,16 @@ from flwr.client.mod import secaggplus_mod
 from flwr.common import bytes_to_ndarray
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
 
-from fedcomp._secure.plan import read_plan, write_masked
-from fedcomp._secure.vectors import contribute
+from fedcomp._flower import records
+from fedcomp._flower.secagg import PLAN_KEY, WEIGHT_KEY, weight_in
+from fedcomp._sync.client_state import Shelf
+from fedcomp._sync.secagg.plan import read_plan, write_masked
+from fedcomp._sync.secagg.vectors import contribute
 from fedcomp._wire.envelope import fingerprint
 
-from . import records, state
+from .storage import state_of
 
-PLAN_KEY = "fedcomp.plan"
-WEIGHT_KEY, REPLY_KEY = "fitres.num_examples", "fitres.parameters"
-_CARRIED = "\0carried"
+_REPLY_KEY, _CHANNEL = "fitres.parameters", "parameters"
 
 
 class _Unfit(Exception):
@@ -34,13 +35,14 @@ def secure_mod(
         return secaggplus_mod(message, context, call_next)
     data = message.content.config_records.pop(PLAN_KEY).get(PLAN_KEY)
     if records.payloads(message.content):
-        raise TypeError(f"secure_mod got a model packed for {records.STYPE}, which must be first")
+        raise TypeError("secure_mod got a packed model: list compression_mod before it")
     sent = records.to_arrays(message.content.array_records[records.LEGACY_KEYS[MessageType.TRAIN]])
     try:
         plan, received = read_plan(data, {name: x.size for name, x in (sent or {}).items()})
     except ValueError as error:
         return records.refusal(message, f"this client cannot use its settings: {error}")
-    memory = state.load(context, _CARRIED).branch(received, plan.round)
+    state = state_of(context)
+    memory = state.load(Shelf.SECAGG, _CHANNEL).branch(received, plan.round)
     seed = int.from_bytes(fingerprint(plan.round, message.metadata.dst_node_id))
     weights: list[MetricRecord] = []
 
@@ -50,7 +52,7 @@ def secure_mod(
             raise _Unfit(reply.error.reason)
         content = reply.content
         weights.append(content.metric_records[WEIGHT_KEY])
-        trained = records.to_arrays(content.array_records[REPLY_KEY]) or {}
+        trained = records.to_arrays(content.array_records[_REPLY_KEY]) or {}
         try:
             weight = weight_in(weights[0])
             vectors = contribute(
@@ -59,7 +61,7 @@ def secure_mod(
         except ValueError as error:
             raise _Unfit(error) from error
         # The server has set Flower's step and largest weight to 1, so these pass it unchanged.
-        content[REPLY_KEY] = records.to_record({str(i): x * 1.0 for i, x in enumerate(vectors)})
+        content[_REPLY_KEY] = records.to_record({str(i): x * 1.0 for i, x in enumerate(vectors)})
         content[WEIGHT_KEY] = MetricRecord({"num_examples": 1})
         return reply
 
@@ -73,12 +75,5 @@ def secure_mod(
     vectors = [bytes_to_ndarray(item) for item in masked if isinstance(item, bytes)]
     config[Key.MASKED_PARAMETERS] = write_masked(vectors, plan)
     reply.content[WEIGHT_KEY] = weights[0]
-    state.save(context, _CARRIED, memory)
+    state.save(Shelf.SECAGG, _CHANNEL, memory)
     return reply
-
-
-def weight_in(record: MetricRecord | None) -> int:
-    weight = record.get("num_examples") if record else None
-    if not isinstance(weight, int) or weight < 0:
-        raise ValueError(f"num_examples must be a whole number from 0 up, not {weight!r}")
-    return weight

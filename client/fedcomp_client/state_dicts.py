@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from flwr.app import ArrayRecord
 
-from fedcomp import _batches as batches
-from fedcomp import _tensors as tensors
-from fedcomp._sync.lattice import Held
-from fedcomp._wire.fields import Form
+from fedcomp._arrays import batches, tensors
+from fedcomp._arrays.tensors import TensorSpec
+from fedcomp._flower.lazy import LazyArray
+from fedcomp._flower.records import read
+from fedcomp._sync.lattice import LatticeTensor
 from fedcomp_kernels.operands import Difference
-
-from .lazy import LazyArray
-from .records import read
 
 if TYPE_CHECKING:
     import torch
@@ -30,8 +28,12 @@ def from_state_dict(state_dict: Mapping[str, Any]) -> ArrayRecord:
     record = ArrayRecord()
     for name, value in state_dict.items():
         tensors.check(name, value)
-        form = Form.of(value)
-        shown = form.widened() if tensors.dtype_name(form.dtype) == "bfloat16" else form
+        tensor_spec = TensorSpec.of(value)
+        shown = (
+            tensor_spec.widened()
+            if tensors.dtype_name(tensor_spec.dtype) == "bfloat16"
+            else tensor_spec
+        )
         record[name] = LazyArray(shown, functools.partial(_copy, name, value, shown), value)
     return record
 
@@ -50,15 +52,17 @@ def to_state_dict(
     compact = {
         name: held
         for name, held in sources.items()
-        if isinstance(held, Held) and held.lattice > 0 and held.form.dtype == np.float32
+        if isinstance(held, LatticeTensor)
+        and held.lattice > 0
+        and held.tensor_spec.dtype == np.float32
     }
     found = {}
     if not tensors.on_host(tensors.as_tensor("device", marker)):
         integers = {name: held.integers for name, held in compact.items()}
         placed = batches.place(integers, dict.fromkeys(compact, marker))
-        found = batches.solid(
+        found = batches.materialize(
             {
-                name: Difference(None, placed[name], -held.step, None, held.form.shape)
+                name: Difference(None, placed[name], -held.step, None, held.tensor_spec.shape)
                 for name, held in compact.items()
             }
         )
@@ -67,5 +71,5 @@ def to_state_dict(
     return {name: found[name] for name in record}
 
 
-def _copy(name: str, value: object, shown: Form) -> tensors.Array:
+def _copy(name: str, value: object, shown: TensorSpec) -> tensors.Array:
     return tensors.to_host(tensors.as_tensor(name, value)).astype(shown.dtype)

@@ -5,9 +5,10 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
-from .._files.contents import FileError
+from fedcomp import __version__
+from fedcomp._output import FileError
+
 from .errors import UsageError
 from .text import remark
 
@@ -17,7 +18,7 @@ _COMMANDS = "compare encode decode inspect list simulate curves transfer bench"
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fedcomp", description="Compression for Flower.")
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name in _COMMANDS.split():
         command = importlib.import_module(f"{__name__}.{name}")
@@ -43,10 +44,3 @@ def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return f"out of memory. {error}".strip() if isinstance(error, MemoryError) else str(error)
-
-
-def _version() -> str:
-    try:
-        return metadata.version("fedcomp")
-    except metadata.PackageNotFoundError:
-        return "not installed"

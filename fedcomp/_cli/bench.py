@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fedcomp_simulations.speed.checks import MismatchError
+    from fedcomp_simulations.benchmarks.speed.checks import MismatchError
 
     if min(arguments.cpu_values, arguments.server_values, arguments.gpu_values) < 10_000:
         raise UsageError("a benchmark needs at least 10,000 values")
@@ -34,11 +34,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _report(part: str, arguments: argparse.Namespace) -> Iterator[str]:
     if part == "cpu":
-        from fedcomp_simulations.speed import on_cpu
+        from fedcomp_simulations.benchmarks.speed import on_cpu
 
         yield from on_cpu.report(arguments.cpu_values)
     elif part == "server":
-        from fedcomp_simulations.speed import on_server
+        from fedcomp_simulations.benchmarks.speed import on_server
 
         yield from on_server.report(arguments.server_values)
     elif not all(map(importlib.util.find_spec, ["torch", "triton"])):
@@ -46,7 +46,7 @@ def _report(part: str, arguments: argparse.Namespace) -> Iterator[str]:
     elif not importlib.import_module("torch").cuda.is_available():
         yield f"Skipping '{part}': torch finds no GPU"
     else:
-        from fedcomp_simulations.speed import on_gpu
+        from fedcomp_simulations.benchmarks.speed import on_gpu
 
         if part == "gpu":
             yield from on_gpu.kernels_report(arguments.gpu_values)

@@ -7,20 +7,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import _tensors as tensors
-from .._catalog import built_in
-from .._compressors.base import Compressor
-from .._files.read import read
-from .._files.updates import aligned, difference
-from .._sync import rates, typed
-from .._sync.gauge import Gauge
-from .._sync.settings import PRESETS, steered_uplink
-from .._sync.steering import Steering
-from .._tensors import Array
-from .._trial import Trial, measure
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Array
+from fedcomp._compressors.base import Compressor
+from fedcomp._compressors.catalog import built_in
+from fedcomp._payload.trial import Trial, measure
+from fedcomp._rate import steps
+from fedcomp._rate.controller import uplink_at
+from fedcomp._rate.presets import PRESETS, PresetController
+from fedcomp._rate.statistics import RoundStats, UpdateStats
+from fedcomp._spec import options
+from fedcomp._sync.uplink.sampler import stats_between
+
 from . import inputs
 from .comparison import plot, print_comparison
 from .errors import UsageError, check_plot_path, compressor, positive
+from .files.read import read
+from .files.updates import aligned, difference
 from .text import print_json, progress, remark
 
 _METHODS = (
@@ -72,15 +75,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     paths = [path for path in (arguments.first, arguments.second) if path]
     rate = bits_per_second(arguments.bandwidth)
-    _candidates(arguments.methods or (), arguments.clients, Gauge())  # Before the slow reading.
+    _candidates(arguments.methods or (), RoundStats(arguments.clients))  # Before the slow reading.
     if arguments.plot:
         check_plot_path(arguments.plot, *paths)
-    update, gauge = _update(paths)
+    update, stats = _update(paths)
     values = sum(x.size for x in update.values())
     specs = arguments.methods or (*_METHODS, *(_SLOW_METHODS if values <= _LARGE else ()))
     if not arguments.methods and values > _LARGE:
         remark("lowrank and eden are slow on a model this large. To try them, use --methods")
-    methods, rows = _candidates(specs, arguments.clients, gauge), []
+    methods, rows = _candidates(specs, RoundStats(arguments.clients, stats)), []
     if unscored := _statistics(update):
         remark(f"errors leave out running statistics: {unscored[0]!r} and {len(unscored) - 1} more")
     with progress(methods, unit="method", leave=False) as bar:
@@ -109,7 +112,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(figures)
     else:
-        print_comparison(figures, is_gauged=bool(gauge.rounds))
+        print_comparison(figures, is_measured=bool(stats))
     if arguments.plot:
         plot(rows, arguments.plot)
         remark(f"plot written to {arguments.plot}")
@@ -129,15 +132,20 @@ def bits_per_second(text: str) -> float:
     raise UsageError(f'--bandwidth takes a rate such as 10, 500kbit/s or "2 MB/s", not {text!r}')
 
 
-def _candidates(specs: Sequence[str], clients: int, gauge: Gauge) -> list[_Candidate]:
+def _candidates(specs: Sequence[str], stats: RoundStats) -> list[_Candidate]:
     found = []
     for spec in specs:
-        if (word := typed.word(spec).lower()) in PRESETS:
-            steered = Steering(PRESETS[word], gauge, clients).uplink_bits()
-            method = steered_uplink(steered if gauge.rounds else PRESETS[word].least_bits(clients))
+        if (word := options.word(spec).lower()) in PRESETS:
+            (controller := PresetController(PRESETS[word])).observe(stats)
+            least = uplink_at(PRESETS[word].least_bits(stats.cohort))
+            method = controller.plan().uplink if controller.rounds else least
             found.append(_Candidate(str(method), method, word))
         elif word == "all":
-            found += [_Candidate(m.name, m.compressor) for m in built_in() if m.is_signed]
+            found += [
+                _Candidate(m.name, m.compressor)
+                for m in built_in()
+                if m.compressor.accepts_negative
+            ]
         elif word == "lossless":
             raise UsageError("lossless codes against the whole model, which compare does not try")
         else:
@@ -145,13 +153,13 @@ def _candidates(specs: Sequence[str], clients: int, gauge: Gauge) -> list[_Candi
     return list(dict.fromkeys(found))
 
 
-def _update(paths: list[Path]) -> tuple[dict[str, Array], Gauge]:
+def _update(paths: list[Path]) -> tuple[dict[str, Array], dict[str, UpdateStats]]:
     """Return the update, and what a server would measure of it if the model is known too."""
-    files, gauge = [read(path) for path in paths], Gauge()
+    files, stats = [read(path) for path in paths], {}
     update = files[0].arrays
     if len(files) == 2:
         update = files[0].arrays = aligned(update, files[1].arrays, paths)
-        gauge.hear_model(update, files[1].arrays)
+        stats = stats_between(update, files[1].arrays)
         update = difference(update, files[1].arrays)
     floats = {name: x for name, x in update.items() if tensors.is_float(x.dtype)}
     exact = [name for name, x in floats.items() if not tensors.can_round(x)]
@@ -163,14 +171,14 @@ def _update(paths: list[Path]) -> tuple[dict[str, Array], Gauge]:
         inputs.say_notes(path, contents)
     if exact:
         remark(f"NaN or extreme values travel exactly: {exact[0]!r} and {len(exact) - 1} more")
-    return update, gauge
+    return update, stats
 
 
 def _statistics(update: Mapping[str, Array]) -> list[str]:
     """BatchNorm's few statistics move so far that the error would be theirs alone."""
     moved = {name: x for name, x in update.items() if tensors.can_round(x) and tensors.peak(x)}
-    stride = rates.stride_for(moved.values())
-    usual = rates.ordinary([x.reshape(-1)[::stride].astype(float) for x in moved.values()])
+    stride = steps.stride_for(moved.values())
+    usual = steps.ordinary_samples([x.reshape(-1)[::stride].astype(float) for x in moved.values()])
     found = [
         name
         for (name, x), is_usual in zip(moved.items(), usual, strict=True)

@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._files.write import replacing
-from .._words import format_bytes
+from fedcomp._formatting import format_bytes
+from fedcomp._output import replacing
+
 from .text import duration, print_table, rounded
 
 _MARKERS = "osD^v"
 
 
-def print_comparison(figures: Mapping[str, Any], *, is_gauged: bool) -> None:
+def print_comparison(figures: Mapping[str, Any], *, is_measured: bool) -> None:
     plain, clients = figures["float32_bytes"], figures["clients"]
     print(
         f"{figures['values']:,} values. As float32 they take {format_bytes(plain)}, and "
@@ -42,7 +43,7 @@ def print_comparison(figures: Mapping[str, Any], *, is_gauged: bool) -> None:
     )
     if any(row["preset"] for row in figures["methods"]):
         rate = (
-            "the uplink it would choose for this update" if is_gauged else "its least uplink rate"
+            "the uplink it would choose for this update" if is_measured else "its least uplink rate"
         )
         print(
             f"A preset's row is {rate}, with --clients {clients}.\nA run adapts it each round, and "

@@ -5,9 +5,9 @@ import importlib.util
 import os
 from pathlib import Path
 
-from fedcomp_simulations.catalog import SCHEDULES, WITHOUT_FASHION
+from fedcomp._sync.config import Config
+from fedcomp_simulations.workloads.catalog import SCHEDULES, WITHOUT_FASHION
 
-from .._sync.settings import Settings
 from . import workloads
 from .errors import UsageError, check_plot_path, positive
 from .text import progress
@@ -42,12 +42,13 @@ def run(arguments: argparse.Namespace) -> None:
         for seed in arguments.seeds:
             workloads.check(name, seed, arguments.device)
 
-    from fedcomp_simulations import curves, fashion_data
-    from fedcomp_simulations.methods import METHODS, SECURE_METHODS, baseline, options
+    from fedcomp_simulations.benchmarks import curves
+    from fedcomp_simulations.benchmarks.methods import METHODS, SECURE_METHODS, baseline, options
+    from fedcomp_simulations.workloads import fashion_data
 
     for method in arguments.methods:
         try:
-            Settings(uplink=(options(method) or {}).get("uplink"))
+            Config.build(uplink=(options(method) or {}).get("uplink"))
         except ValueError as error:
             names = ", ".join([*METHODS, *SECURE_METHODS])
             raise UsageError(

@@ -3,11 +3,14 @@
 import argparse
 from pathlib import Path
 
-from .._files.write import SUFFIXES, check_target, write
-from .._wire.fields import PayloadError
-from .._words import format_bytes, printable
+from fedcomp._formatting import format_bytes, printable
+from fedcomp._output import check_target
+from fedcomp._payload.payload import Payload
+from fedcomp._wire.fields import PayloadError
+
 from . import inputs
 from .errors import UsageError
+from .files.write import SUFFIXES, write
 from .text import remark
 
 
@@ -20,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     check_target(path := arguments.output, arguments.input)
-    payload, _ = inputs.payload_in(arguments.input)
+    payload, _ = inputs.payload_in(arguments.input, Payload)
     try:
         notes = write(path, payload)
     except PayloadError as error:

@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
-from .._files.read import read
-from .._files.write import check_target, replacing
-from .._trial import attempt
-from .._words import format_bytes, printable
+from fedcomp._formatting import format_bytes, printable
+from fedcomp._output import check_target, replacing
+from fedcomp._payload.trial import attempt
+
 from . import inputs
 from .errors import UsageError, compressor
+from .files.read import read
 from .text import rounded
 
 

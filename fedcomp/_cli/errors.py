@@ -4,8 +4,8 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from .._compressors.base import Compressor, from_spec
-from .._files.write import check_target
+from fedcomp._compressors.base import Compressor, from_spec
+from fedcomp._output import check_target
 
 
 class UsageError(Exception):

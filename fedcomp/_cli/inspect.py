@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .._payload import Payload
+from fedcomp._compressors.base import EncodedTensor
+from fedcomp._payload.payload import read_tensors
+
 from . import inputs
 from .text import print_json, print_table, rounded
 
@@ -15,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    payload, total = inputs.payload_in(arguments.payload)
+    payload, total = inputs.payload_in(arguments.payload, read_tensors)
     found = _tensors(payload)
     values = sum(tensor["values"] for tensor in found)
     headers = total - sum(tensor["bytes"] for tensor in found)
@@ -39,19 +41,19 @@ def run(arguments: argparse.Namespace) -> None:
     print_table("<<<>>><", rows)
 
 
-def _tensors(payload: Payload) -> list[dict[str, Any]]:
+def _tensors(payload: dict[str, EncodedTensor]) -> list[dict[str, Any]]:
     found = []
     firsts: dict[int, str] = {}
-    for name, compressed in payload._tensors.items():
+    for name, compressed in payload.items():
         first = firsts.setdefault(id(compressed), name)
         found.append(
             {
                 "name": name,
-                "dtype": compressed.dtype.name,
-                "shape": list(compressed.shape),
-                "values": compressed._form.size,
+                "dtype": compressed.tensor_spec.dtype.name,
+                "shape": list(compressed.tensor_spec.shape),
+                "values": compressed.tensor_spec.size,
                 "bytes": compressed.nbytes if first == name else 0,
-                "method": str(compressed._method),
+                "method": str(compressed.method),
                 "tied_to": None if first == name else first,
             }
         )

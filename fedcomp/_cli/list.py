@@ -2,8 +2,9 @@
 
 import argparse
 
-from .._catalog import built_in
-from .._spec import fold, suggest
+from fedcomp._compressors.catalog import built_in
+from fedcomp._spec.registry import fold, suggest
+
 from .errors import UsageError
 from .text import print_json, print_table
 
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
                     "name": method.name,
                     "signature": method.signature,
                     "unbiased": method.compressor.unbiased,
-                    "signed": method.is_signed,
+                    "signed": method.compressor.accepts_negative,
                     "summary": method.summary,
                     "source": method.source,
                 }

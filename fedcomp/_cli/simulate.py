@@ -4,10 +4,10 @@ import argparse
 import logging
 from pathlib import Path
 
-from fedcomp_simulations.catalog import SCHEDULES, WITHOUT_FASHION
+from fedcomp._output import check_target
+from fedcomp._sync.config import Config
+from fedcomp_simulations.workloads.catalog import SCHEDULES, WITHOUT_FASHION
 
-from .._files.write import check_target
-from .._sync.settings import Settings
 from . import workloads
 from .errors import UsageError, check_ending, check_plot_path
 from .text import progress
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = {key: getattr(arguments, key) for key in ("preset", "uplink", "downlink", "ratio")}
     try:
-        settings = Settings(**options)
+        settings = Config.build(**options)
     except ValueError as error:
         raise UsageError(error) from error
     path = arguments.plot or Path(f"fedcomp-{arguments.workload}.png")
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("--data and --download go with --workload silo and its like")
     workload = workloads.build(arguments.workload, arguments.seed, arguments)
 
-    from fedcomp_simulations import experiment, report
+    from fedcomp_simulations.benchmarks import experiment, report
 
     schedule = workload.schedule
     title = (

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .._words import printable
+from fedcomp._formatting import printable
 
 
 def print_table(alignment: str, rows: Sequence[Sequence[str]]) -> None:

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from .._files.write import replacing
-from .._transfer import plot_transfer
+from fedcomp._compressors.transfer import plot_transfer
+from fedcomp._output import replacing
+
 from .errors import UsageError, check_plot_path
 
 

@@ -5,9 +5,9 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from fedcomp_simulations import catalog
-from fedcomp_simulations.fashion_data import DataError
-from fedcomp_simulations.workload import Workload
+from fedcomp_simulations.workloads import catalog
+from fedcomp_simulations.workloads.fashion_data import DataError
+from fedcomp_simulations.workloads.workload import Workload
 
 from .errors import UsageError, positive, require
 

@@ -1,14 +1,15 @@
 """The compressors. Importing this package registers the built-in names."""
 
-from . import casts, entropy, feedback, lowrank, maxnorm_recipes, recipes, rules, sparse
+from . import casts, entropy, feedback, lowrank, recipes, rules, sparse
+from .summable import recipes as summable_recipes
 
 __all__ = [
     "casts",
     "entropy",
     "feedback",
     "lowrank",
-    "maxnorm_recipes",
     "recipes",
     "rules",
     "sparse",
+    "summable_recipes",
 ]

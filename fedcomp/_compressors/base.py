@@ -4,18 +4,18 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias, overload
 
 import numpy as np
 
-from .. import _batches as batches
-from .. import _tensors as tensors
-from .._spec import Described, build, register
-from .._tensors import Array, DType, Shape, Tensor
-from .._wire.envelope import packed_length
-from .._wire.fields import Form, PayloadError, expect, expect_list, read_array, reading, write_array
-from .job import Job, State
+from fedcomp._arrays import batches, tensors
+from fedcomp._arrays.tensors import Array, DType, Shape, Tensor, TensorSpec
+from fedcomp._spec.registry import Described, build, register
+from fedcomp._wire.envelope import packed_length
+from fedcomp._wire.fields import PayloadError, expect, expect_list, read_array, reading, write_array
+
+from .context import EncodeContext, State
 
 Parts: TypeAlias = list[Any]
 
@@ -23,26 +23,47 @@ _SMALL = 2**16
 
 
 @dataclass(frozen=True, eq=False)
+class EncodedTensor:
+    """A tensor's parts, and the method that wrote them."""
+
+    method: "Compressor"
+    parts: Parts = field(repr=False)
+    tensor_spec: TensorSpec
+
+    @property
+    def nbytes(self) -> int:
+        return packed_length(self.parts)
+
+    def decode(self) -> Array:
+        with reading(f"cannot decode {self.method}"):
+            return self.method.decode_parts(self.parts, self.tensor_spec)
+
+    def add_to(self, target: Tensor, sign: int = 1) -> None:
+        """Only float32 may take a method's shortcut, since that skips the final cast."""
+        kind = type(self.method) if self.tensor_spec.dtype == np.float32 else Compressor
+        with reading(f"cannot decode {self.method}"), np.errstate(over="ignore", invalid="ignore"):
+            kind.add_decoded(self.method, target.reshape(-1), self.parts, self.tensor_spec, sign)
+
+
+@dataclass(frozen=True, eq=False)
 class Compressed:
     """One compressed array. Get one from :meth:`Compressor.compress`."""
 
-    _method: "Compressor"
-    _parts: Parts = field(repr=False)
-    _form: Form
+    _encoded: EncodedTensor
     _fortran: bool = field(default=False, repr=False)
 
     @property
     def shape(self) -> Shape:
-        return self._form.shape
+        return self._encoded.tensor_spec.shape
 
     @property
     def dtype(self) -> DType:
-        return self._form.dtype
+        return self._encoded.tensor_spec.dtype
 
     @property
     def nbytes(self) -> int:
         """The serialised size, with scales and positions but without a name, shape or spec."""
-        return packed_length(self._parts)
+        return self._encoded.nbytes
 
     def to_scipy(self) -> Any:
         """Return the decompressed array as a ``scipy.sparse.coo_array``.
@@ -51,21 +72,19 @@ class Compressed:
         """
         import scipy.sparse
 
-        dense = np.atleast_1d(self._decode())
+        dense = np.atleast_1d(self._encoded.decode())
         return scipy.sparse.coo_array(
             tensors.widen(dense) if tensors.is_float(self.dtype) else dense
         )
 
-    def _decode(self) -> Array:
-        with reading(f"cannot decode {self._method}"):
-            values = self._method._decode(self._parts, self._form)
-        return np.asfortranarray(values) if self._fortran else values
-
-    def _add_to(self, target: Tensor, sign: int = 1) -> None:
-        """Only float32 may take a method's shortcut, since that skips the final cast."""
-        method = type(self._method) if self.dtype == np.float32 else Compressor
-        with reading(f"cannot decode {self._method}"), np.errstate(over="ignore", invalid="ignore"):
-            method._add_to(self._method, target.reshape(-1), self._parts, self._form, sign)
+    def _to_numpy(self, scaled: bool) -> Array:
+        method = self._encoded.method
+        if scaled or method == RAW:
+            values = self._encoded.decode()
+            return np.asfortranarray(values) if self._fortran else values
+        if not isinstance(method, Quantizer):
+            raise ValueError(f"{method} has no levels to show; scaled=False is for quantisers")
+        return method.unscaled_levels(self._encoded.parts, self.shape)
 
 
 class Compressor(Described, ABC):
@@ -73,6 +92,10 @@ class Compressor(Described, ABC):
 
     A subclass writes :meth:`compress_array` and :meth:`decompress_array`. Lists, ranks, dtypes
     and tensors that must travel exactly are handled here.
+
+    The other members are how fedcomp drives a compressor, and each has a default that rests on
+    those two. Built-in methods override them to share a step or a norm across a model, to keep
+    state, or to stay on a GPU. ``docs/api.md`` says which of them are public.
     """
 
     @abstractmethod
@@ -91,6 +114,21 @@ class Compressor(Described, ABC):
     def unbiased(self) -> bool:
         """Whether the expected result equals the input."""
         return False
+
+    @property
+    def accepts_negative(self) -> bool:
+        """Whether the input may have negative values, as a difference between models does."""
+        return True
+
+    @property
+    def tensor_methods(self) -> Sequence["Compressor"]:
+        """Every compressor that :meth:`method_for` may return."""
+        return [self]
+
+    # Whether compress_array takes halves and GPU tensors as they are.
+    takes_any_tensor: ClassVar[bool] = False
+    # A promise never to use the context's state, which spares each message a field.
+    is_stateless: ClassVar[bool] = False
 
     @overload
     def compress(
@@ -116,9 +154,9 @@ class Compressor(Described, ABC):
         """
         items = x if isinstance(x, list | tuple) else [x]
         named = {str(i): tensors.as_tensor(str(i), item) for i, item in enumerate(items)}
-        done = self._compress_model(named, Job.start(seed, state, named, strict=True))
+        done = self.compress_model(named, EncodeContext.start(seed, state, named, strict=True))
         results = [
-            replace(done[name], _fortran=isinstance(item, np.ndarray) and item.flags.fnc)
+            Compressed(done[name], isinstance(item, np.ndarray) and item.flags.fnc)
             for name, item in zip(named, items, strict=True)
         ]
         if isinstance(x, list | tuple):
@@ -138,9 +176,7 @@ class Compressor(Described, ABC):
             arrays = [self.decompress(item, scaled=scaled) for item in compressed]
             return arrays if isinstance(compressed, list) else tuple(arrays)
         if isinstance(compressed, Compressed):
-            if scaled or compressed._method == RAW:
-                return compressed._decode()
-            return compressed._method._unscaled(compressed._parts, compressed.shape)
+            return compressed._to_numpy(scaled)  # noqa: SLF001
         if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(compressed):
             return np.asarray(compressed.toarray())
         raise TypeError(
@@ -148,68 +184,51 @@ class Compressor(Described, ABC):
             f"not {type(compressed).__name__}; use fedcomp.decode for bytes"
         )
 
-    # Whether compress_array takes halves and GPU tensors as they are.
-    _takes_any_tensor: ClassVar[bool] = False
-
-    def _suits(self, size: int, peak: float) -> bool:
+    def can_compress(self, size: int, peak: float) -> bool:
         """Whether a tensor can be compressed. If not, it travels exactly."""
         return True
 
-    def _method_for(self, name: str, shape: Shape) -> "Compressor":
+    def method_for(self, name: str, shape: Shape) -> "Compressor":
         """Return the compressor that will write this tensor's parts."""
         return self
 
-    def _unsigned_part(self) -> "Compressor | None":
-        """Return the part, if any, that refuses negative values."""
-        return None
-
-    def _shared_parts(self) -> list["Compressor"]:
-        """Return the parts that work on a grid which all clients share."""
-        return []
-
-    def _why_not_summable(self) -> str:
-        return (
-            f"{self} lets each client choose its own scales, positions or codes, so the integers "
-            "of two clients do not add up. Use a max-norm method, such as qsgd_max_norm"
-        )
-
-    def _require_signed(self, source: str) -> None:
-        if part := self._unsigned_part():
-            raise ValueError(f"{part} has unsigned levels, but {source} gives negative values")
-
-    def _unscaled(self, parts: Parts, shape: Shape) -> Array:
-        raise ValueError(f"{self} has no levels to show; scaled=False is for quantisers")
-
-    def _compress_model(self, model: Mapping[str, Tensor], job: Job) -> dict[str, Compressed]:
+    def compress_model(
+        self, model: Mapping[str, Tensor], context: EncodeContext
+    ) -> dict[str, EncodedTensor]:
         """Set aside what must not or need not be approximated, and compress the rest."""
-        done, peaks, surveys = {}, {}, batches.surveys(model)
+        done, peaks, magnitudes = {}, {}, batches.magnitude_stats_all(model)
         for name, x in model.items():
-            peak = surveys[name].peak if name in surveys else None
-            if job.strict and peak is not None and not math.isfinite(peak):
+            peak = magnitudes[name].peak if name in magnitudes else None
+            if context.strict and peak is not None and not math.isfinite(peak):
                 raise ValueError(
                     f"array {name} holds NaN or infinity, which {self} cannot compress; "
                     "fedcomp.encode sends such an array exactly"
                 )
             if peak == 0:
-                done[name] = Compressed(RAW, [], Form.of(x))
-            elif peak and tensors.in_lossy_range(peak) and self._suits(tensors.size_of(x), peak):
+                done[name] = EncodedTensor(RAW, [], TensorSpec.of(x))
+            elif (
+                peak
+                and tensors.in_lossy_range(peak)
+                and self.can_compress(tensors.size_of(x), peak)
+            ):
                 peaks[name] = peak
-        done |= RAW._compress_model(
-            {n: x for n, x in model.items() if n not in done and n not in peaks}, job
+        done |= RAW.compress_model(
+            {n: x for n, x in model.items() if n not in done and n not in peaks}, context
         )
         lossy = {name: model[name] for name in peaks}
-        for name, parts in self._compress_lossy(lossy, peaks, job).items():
-            done[name] = Compressed(self, parts, Form.of(model[name]))
+        for name, parts in self.compress_tensors(lossy, peaks, context).items():
+            done[name] = EncodedTensor(self, parts, TensorSpec.of(model[name]))
         return done
 
-    def _compress_lossy(
-        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], job: Job
+    def compress_tensors(
+        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext
     ) -> dict[str, Parts]:
+        """Compress all the tensors of a model that may be approximated."""
         done = {}
         for name, x in small_ones_fetched(model).items():
-            x = tensors.solid(x) if self._takes_any_tensor else read_only(x)
+            x = tensors.materialize(x) if self.takes_any_tensor else read_only(x)
             try:
-                parts = self.compress_array(x, job.seed_for(name))
+                parts = self.compress_array(x, context.seed_for(name))
             except ValueError as error:
                 raise ValueError(f"{self} cannot compress {name!r}: {error}") from error
             if not isinstance(parts, list | tuple):
@@ -217,71 +236,102 @@ class Compressor(Described, ABC):
             done[name] = list(parts)
         return done
 
-    def _decode(self, parts: Parts, form: Form) -> Array:
-        if not tensors.is_float(form.dtype):
-            raise PayloadError(f"a tensor of {form.dtype} must travel exactly")
-        values = self._decompress(parts, form)
-        if values.shape != form.shape:
-            raise PayloadError(f"expected shape {form.shape}, but got {values.shape}")
+    def decode_parts(self, parts: Parts, tensor_spec: TensorSpec) -> Array:
+        """Decode parts that cannot be trusted, to a new array of this type and shape."""
+        if not tensors.is_float(tensor_spec.dtype):
+            raise PayloadError(f"a tensor of {tensor_spec.dtype} must travel exactly")
+        values = np.asarray(self._decompress(parts, tensor_spec))
+        values = values if tensors.is_float(values.dtype) else values.astype(np.float64)
+        if values.shape != tensor_spec.shape:
+            raise PayloadError(f"expected shape {tensor_spec.shape}, but got {values.shape}")
         if not math.isfinite(tensors.peak(values)):
             raise PayloadError("the values are not finite")
-        result: Array = tensors.cast(values, form.dtype)
+        result: Array = tensors.cast(values, tensor_spec.dtype)
         return np.require(result, requirements=["C", "W"])
 
-    def _add_to(self, target: Tensor, parts: Parts, form: Form, sign: int) -> None:
+    def add_decoded(self, target: Tensor, parts: Parts, tensor_spec: TensorSpec, sign: int) -> None:
         """Add or subtract the decoded values in place, wherever the flat, wide target is."""
         target += sign * tensors.beside(
-            tensors.widen(self._decode(parts, form)).reshape(-1), target
+            tensors.widen(self.decode_parts(parts, tensor_spec)).reshape(-1), target
         )
 
-    def _decompress(self, parts: Parts, form: Form) -> Array:
-        values = np.asarray(self.decompress_array(parts, form.shape))
-        return values if tensors.is_float(values.dtype) else values.astype(np.float64)
+    def _decompress(self, parts: Parts, tensor_spec: TensorSpec) -> Array:
+        """Override this if the parts of a half-precision tensor depend on its type."""
+        return self.decompress_array(parts, tensor_spec.shape)
 
 
-class Composite(Compressor):
-    """A compressor that works on a whole model and has no parts of its own to write."""
+class Quantizer(Compressor):
+    """A compressor whose values are levels times a scale."""
+
+    @abstractmethod
+    def unscaled_levels(self, parts: Parts, shape: Shape) -> Array: ...
+
+
+class Wrapper(Compressor):
+    """A compressor that hands each tensor to another, and writes no parts of its own."""
+
+    @property
+    def accepts_negative(self) -> bool:
+        return all(method.accepts_negative for method in self.tensor_methods)
 
     def compress_array(self, x: Array, seed: int) -> Parts:
-        raise TypeError(f"{self} has no one-array form; call compress")
+        return self.method_for("", x.shape).compress_array(x, seed)
 
     def decompress_array(self, parts: Parts, shape: Shape) -> Array:
-        raise TypeError(f"{self} has no one-array form; call decompress")
+        return self.method_for("", shape).decompress_array(parts, shape)
 
 
 @register("raw")
-class Raw(Composite):
+class Raw(Compressor):
     """Exact. No parts mean all zeros, and bools or integers that are all 0 or 1 take a bit."""
+
+    is_stateless = True
+
+    def compress_array(self, x: Array, seed: int) -> Parts:
+        return [write_array(x)]
+
+    def decompress_array(self, parts: Parts, shape: Shape) -> Array:
+        is_double = bool(parts) and len(parts[0]) == 8 * math.prod(shape)
+        return self.decode_parts(parts, TensorSpec(np.dtype("f8" if is_double else "f4"), shape))
 
     @property
     def unbiased(self) -> bool:
         return True
 
-    def _compress_model(self, model: Mapping[str, Tensor], job: Job) -> dict[str, Compressed]:
+    def compress_model(
+        self, model: Mapping[str, Tensor], context: EncodeContext
+    ) -> dict[str, EncodedTensor]:
         return {name: exactly(x) for name, x in small_ones_fetched(model).items()}
 
-    def _decode(self, parts: Parts, form: Form) -> Array:
+    def decode_parts(self, parts: Parts, tensor_spec: TensorSpec) -> Array:
         if not parts:
-            return np.zeros(form.shape, form.dtype)
+            return np.zeros(tensor_spec.shape, tensor_spec.dtype)
         (data,) = expect_list(parts, 1, "the parts")
-        is_short = form.dtype.kind in "iu" and len(expect(data, bytes, "the values")) < form.nbytes
-        if form.dtype == bool or is_short:
-            packed = read_array(data, np.uint8, -(-form.size // 8), "the bits")
-            flat = np.unpackbits(packed, count=form.size, bitorder="little")
-            return flat.astype(form.dtype).reshape(form.shape)
-        return read_array(data, form.dtype, form.size, "the values").reshape(form.shape).copy()
+        is_short = (
+            tensor_spec.dtype.kind in "iu"
+            and len(expect(data, bytes, "the values")) < tensor_spec.nbytes
+        )
+        if tensor_spec.dtype == bool or is_short:
+            packed = read_array(data, np.uint8, -(-tensor_spec.size // 8), "the bits")
+            flat = np.unpackbits(packed, count=tensor_spec.size, bitorder="little")
+            return flat.astype(tensor_spec.dtype).reshape(tensor_spec.shape)
+        return (
+            read_array(data, tensor_spec.dtype, tensor_spec.size, "the values")
+            .reshape(tensor_spec.shape)
+            .copy()
+        )
 
 
 RAW = Raw()
 
 
-def exactly(x: Tensor) -> Compressed:
+def exactly(x: Tensor) -> EncodedTensor:
     host = tensors.to_host(x)
     if not tensors.patterns(host).any():
-        return Compressed(RAW, [], Form.of(host))
+        return EncodedTensor(RAW, [], TensorSpec.of(host))
     is_binary = host.dtype.kind in "biu" and host.min() >= 0 and host.max() <= 1
     values = np.packbits(host, bitorder="little") if is_binary else host
-    return Compressed(RAW, [write_array(values)], Form.of(host))
+    return EncodedTensor(RAW, [write_array(values)], TensorSpec.of(host))
 
 
 def small_ones_fetched(model: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -312,6 +362,11 @@ def from_spec(spec: "str | Compressor") -> Compressor:
         error = ValueError if isinstance(spec, str) else TypeError
         raise error(f"expected a Compressor or its spec string, not {spec!r}")
     return compressor
+
+
+def require_signed(compressor: Compressor, source: str) -> None:
+    if not compressor.accepts_negative:
+        raise ValueError(f"{compressor} has unsigned levels, but {source} gives negative values")
 
 
 def nested(spec: Compressor | str | None) -> Compressor:

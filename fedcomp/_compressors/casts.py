@@ -3,15 +3,16 @@
 import math
 from typing import ClassVar
 
-from .. import _tensors as tensors
-from .._spec import register
-from .._tensors import Array, Shape
-from .._wire.fields import expect_list, read_array, write_array
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Array, Shape
+from fedcomp._spec.registry import register
+from fedcomp._wire.fields import expect_list, read_array, write_array
+
 from .base import Compressor, Parts
 
 
 class _Cast(Compressor):
-    _takes_any_tensor = True
+    takes_any_tensor = True
     _dtype: ClassVar[str]
 
     def compress_array(self, x: Array, seed: int) -> Parts:
@@ -29,7 +30,7 @@ class Float16(_Cast):
 
     _dtype = "float16"
 
-    def _suits(self, size: int, peak: float) -> bool:
+    def can_compress(self, size: int, peak: float) -> bool:
         return peak <= 65504
 
 

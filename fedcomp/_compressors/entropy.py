@@ -8,16 +8,13 @@ from typing import cast
 
 import numpy as np
 
-from fedcomp_kernels import parallel
-from fedcomp_kernels.operands import RUN, Segment
-
-from .. import _batches as batches
-from .. import _tensors as tensors
-from .._spec import register
-from .._tensors import Array, Shape, Tensor
-from .._wire.envelope import packed_length
-from .._wire.fields import Form, expect_list
-from .._wire.integers import (
+from fedcomp._arrays import batches, tensors
+from fedcomp._arrays.tensors import Array, Shape, Tensor, TensorSpec
+from fedcomp._spec import arguments
+from fedcomp._spec.registry import register
+from fedcomp._wire.envelope import packed_length
+from fedcomp._wire.fields import expect_list
+from fedcomp._wire.integers import (
     SEGMENT,
     contexts_pay,
     join_segments,
@@ -25,10 +22,12 @@ from .._wire.integers import (
     write_matrix,
     write_segment,
 )
-from .._wire.steps import finest_step, step_code, step_value
-from . import arguments
-from .base import Compressor, Parts
-from .job import Job
+from fedcomp._wire.steps import finest_step, step_code, step_value
+from fedcomp_kernels import parallel
+from fedcomp_kernels.operands import RUN, Segment
+
+from .base import Parts, Quantizer
+from .context import EncodeContext
 from .parts.search import coarseness, search
 
 # A model up to this size is searched whole. A larger one is searched on a sample first.
@@ -41,7 +40,7 @@ _LEAST_SQUEEZED_BITS = 0.005
 
 @register("entropy")
 @dataclass(frozen=True, eq=False, repr=False)
-class Entropy(Compressor):
+class Entropy(Quantizer):
     """Rounds every tensor to multiples of one step and entropy codes the integers.
 
     Parameters
@@ -58,7 +57,7 @@ class Entropy(Compressor):
     rounding: str = "stochastic"
     min_bytes: int = 0
 
-    _takes_any_tensor = True
+    takes_any_tensor = is_stateless = True
 
     def __post_init__(self) -> None:
         self._settle(
@@ -72,14 +71,14 @@ class Entropy(Compressor):
         return self.rounding == "stochastic"
 
     def compress_array(self, x: Array, seed: int) -> Parts:
-        return self._compress_lossy({"": x}, {"": tensors.peak(x)}, Job(seed))[""]
+        return self.compress_tensors({"": x}, {"": tensors.peak(x)}, EncodeContext(seed))[""]
 
     def decompress_array(self, parts: Parts, shape: Shape) -> Array:
         values = np.zeros(shape, np.float32)
-        self._add_to(values.reshape(-1), parts, Form.of(values), 1)
+        self.add_decoded(values.reshape(-1), parts, TensorSpec.of(values), 1)
         return values
 
-    def _add_to(self, target: Tensor, parts: Parts, form: Form, sign: int) -> None:
+    def add_decoded(self, target: Tensor, parts: Parts, tensor_spec: TensorSpec, sign: int) -> None:
         code, coded = expect_list(parts, 2, "the parts")
         step, pending = np.float32(sign * step_value(code)), []
 
@@ -91,34 +90,34 @@ class Entropy(Compressor):
                 else:  # Other threads are not on the caller's CUDA stream.
                     pending.append((positions + start, values))
 
-        read_segments(coded, form.size, add)
+        read_segments(coded, tensor_spec.size, add)
         for positions, values in pending:
             target[tensors.beside(positions, target)] += tensors.beside(values, target)
 
-    def _unscaled(self, parts: Parts, shape: Shape) -> Array:
+    def unscaled_levels(self, parts: Parts, shape: Shape) -> Array:
         return self.decompress_array([step_code(1), parts[1]], shape)
 
-    def _compress_lossy(
-        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], job: Job
+    def compress_tensors(
+        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext
     ) -> dict[str, Parts]:
         if not model:
             return {}
         done: dict[str, Parts] = {}
 
         def cost(step: float) -> float:
-            done.update(self._code(model, peaks, step, job))
+            done.update(self._code(model, peaks, step, context))
             return sum(_coded_length(parts) for parts in done.values())
 
-        step = self._estimate_step(model, peaks, job)
+        step = self._estimate_step(model, peaks, context)
         if sum(map(tensors.size_of, model.values())) <= _WHOLE:
             cost(step)
         else:
             # Here the noise barely affects the size, so choosing by size adds no bias to speak of.
-            search(cost, self._budget(model, job), step, model, peaks, tolerance=0.03)
+            search(cost, self._budget(model, context), step, model, peaks, tolerance=0.03)
         return done
 
     def _estimate_step(
-        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], job: Job
+        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext
     ) -> float:
         """Find the step on samples, with other noise than will be sent."""
         total = sum(map(tensors.size_of, model.values()))
@@ -127,33 +126,37 @@ class Entropy(Compressor):
             name: peaks.get(name) or tensors.peak(x) or max(peaks.values())
             for name, x in samples.items()
         }
-        pilot = Job(job.seed ^ 1 << 63)
+        pilot = EncodeContext(context.seed ^ 1 << 63)
 
         def cost(step: float) -> float:
             coded = self._code(samples, sample_peaks, step, pilot)
             return sum(weights[name] * _coded_length(parts) for name, parts in coded.items())
 
         mass = sum(weights[name] * np.abs(x).sum(dtype=float) for name, x in samples.items())
-        budget = self._budget(model, job)
+        budget = self._budget(model, context)
         typical = max(mass / total, finest_step(max(peaks.values())))
         guess = typical * 2 ** coarseness(8 * budget / total)
         return search(cost, budget, guess, model, peaks, tolerance=0.01)
 
-    def _budget(self, model: Mapping[str, Tensor], job: Job) -> float:
+    def _budget(self, model: Mapping[str, Tensor], context: EncodeContext) -> float:
         """Bytes for the coded integers. Headers may squeeze them, but only so far."""
         total = sum(map(tensors.size_of, model.values()))
-        allowed, framing = self.bits * total / 8, job.overhead + _FRAMING * len(model)
+        allowed, framing = self.bits * total / 8, context.overhead + _FRAMING * len(model)
         budget = max(allowed - framing, allowed / 4, self.min_bytes, 2 * len(model))
-        return max(budget * job.squeeze, min(budget, max(_LEAST_SQUEEZED_BITS * total / 8, 32)))
+        return max(budget * context.squeeze, min(budget, max(_LEAST_SQUEEZED_BITS * total / 8, 32)))
 
     def _code(
-        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], step: float, job: Job
+        self,
+        model: Mapping[str, Tensor],
+        peaks: Mapping[str, float],
+        step: float,
+        context: EncodeContext,
     ) -> dict[str, Parts]:
         codes = {name: step_code(max(step, finest_step(peaks[name]))) for name in model}
         segments: dict[str, list[bytes]] = {name: [] for name in model}
         for kernels, names, operands in batches.by_back_end(model):
             factors = [float(np.float32(1) / np.float32(step_value(codes[name]))) for name in names]
-            seeds = [job.seed_for(name) if self.unbiased else None for name in names]
+            seeds = [context.seed_for(name) if self.unbiased else None for name in names]
             work = kernels.round_segments(operands, factors, seeds, SEGMENT)
             code = partial(_code_segment, [tuple(model[name].shape) for name in names])
             for i, data in parallel.each(code, work, sum(map(len, operands))):

@@ -1,23 +1,22 @@
 """Error feedback around any compressor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedcomp._arrays import batches, tensors
+from fedcomp._arrays.tensors import Shape, Tensor
+from fedcomp._spec.registry import register
 from fedcomp_kernels.operands import Difference
 
-from .. import _batches as batches
-from .. import _tensors as tensors
-from .._spec import register
-from .._tensors import Shape, Tensor
-from .base import Composite, Compressed, Compressor, from_spec, nested
-from .job import Job
+from .base import Compressor, EncodedTensor, Wrapper, from_spec, nested, require_signed
+from .context import EncodeContext
 
 
 @register("feedback")
 @dataclass(frozen=True, eq=False, repr=False)
-class Feedback(Composite):
+class Feedback(Wrapper):
     """Compresses v = x + e with ``inner``, then keeps e = v - decoded in the caller's state.
 
     Without a state it is ``inner`` alone. A residual is dropped when its tensor changes shape.
@@ -27,31 +26,35 @@ class Feedback(Composite):
 
     def __post_init__(self) -> None:
         self._settle(inner=nested(self.inner))
-        from_spec(self.inner)._require_signed("error feedback")
+        require_signed(from_spec(self.inner), "error feedback")
 
-    def _method_for(self, name: str, shape: Shape) -> Compressor:
-        return from_spec(self.inner)._method_for(name, shape)
+    def method_for(self, name: str, shape: Shape) -> Compressor:
+        return from_spec(self.inner).method_for(name, shape)
 
-    def _shared_parts(self) -> list[Compressor]:
-        return from_spec(self.inner)._shared_parts()
+    @property
+    def tensor_methods(self) -> Sequence[Compressor]:
+        return from_spec(self.inner).tensor_methods
 
-    def _compress_model(self, model: Mapping[str, Tensor], job: Job) -> dict[str, Compressed]:
+    def compress_model(
+        self, model: Mapping[str, Tensor], context: EncodeContext
+    ) -> dict[str, EncodedTensor]:
         inner = from_spec(self.inner)
-        if job.state is None:
-            return inner._compress_model(model, job)
+        if context.state is None:
+            return inner.compress_model(model, context)
         roundable = {
             name: model[name]
-            for name, survey in batches.surveys(model).items()
-            if tensors.in_lossy_range(survey.peak)
+            for name, stats in batches.magnitude_stats_all(model).items()
+            if tensors.in_lossy_range(stats.peak)
         }
         owed = _with_residuals(
-            batches.solid(roundable), {n: job.state.get(job.slot(n)) for n in roundable}
+            batches.materialize(roundable),
+            {n: context.state.get(context.slot(n)) for n in roundable},
         )
         sent = {name: tensors.cast(v, tensors.dtype_of(model[name])) for name, v in owed.items()}
-        done = inner._compress_model({**model, **sent}, replace(job, scope=f"{job.scope}>"))
+        done = inner.compress_model({**model, **sent}, replace(context, scope=f"{context.scope}>"))
         for name, v in owed.items():
-            done[name]._add_to(v, -1)
-        job.state.update({job.slot(name): v for name, v in owed.items()})
+            done[name].add_to(v, -1)
+        context.state.update({context.slot(name): v for name, v in owed.items()})
         return done
 
 

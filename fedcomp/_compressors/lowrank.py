@@ -6,16 +6,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import _tensors as tensors
-from .._spec import register
-from .._tensors import Array, Shape, Tensor
-from .._wire.envelope import packed_length
-from .._wire.fields import PayloadError, expect, expect_int, expect_list, read_array, write_array
-from .._wire.integers import add_into, write_matrix
-from .._wire.steps import finest_step, step_code, step_value
-from . import arguments
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Array, Shape, Tensor
+from fedcomp._spec import arguments
+from fedcomp._spec.registry import register
+from fedcomp._wire.envelope import packed_length
+from fedcomp._wire.fields import (
+    PayloadError,
+    expect,
+    expect_int,
+    expect_list,
+    read_array,
+    write_array,
+)
+from fedcomp._wire.integers import add_into, write_matrix
+from fedcomp._wire.steps import finest_step, step_code, step_value
+
 from .base import Compressor, Parts
-from .job import Job
+from .context import EncodeContext
 from .parts.search import search
 from .parts.spectrum import MOST_RANK, Plan, Spectrum
 
@@ -46,7 +54,7 @@ class LowRank(Compressor):
         self._settle(bits=arguments.number("bits", self.bits, 1e-3, 16))
 
     def compress_array(self, x: Array, seed: int) -> Parts:
-        return self._compress_lossy({"": x}, {"": tensors.peak(x)}, Job(seed))[""]
+        return self.compress_tensors({"": x}, {"": tensors.peak(x)}, EncodeContext(seed))[""]
 
     def decompress_array(self, parts: Parts, shape: Shape) -> Array:
         code, offset, coded, *factors = parts
@@ -61,14 +69,14 @@ class LowRank(Compressor):
                 values += _product(*_read_factors(factors, rows, columns))
         return values.reshape(shape)
 
-    def _compress_lossy(
-        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], job: Job
+    def compress_tensors(
+        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext
     ) -> dict[str, Parts]:
         if not model:
             return {}
         matrices = {name: _Matrix(x, peaks[name]) for name, x in model.items()}
         allowed = self.bits * sum(map(tensors.size_of, model.values())) / 8
-        budget = max(allowed - job.overhead, allowed / 4) * job.squeeze
+        budget = max(allowed - context.overhead, allowed / 4) * context.squeeze
         done: dict[str, Parts] = {}
 
         def predicted(step: float) -> float:
@@ -145,7 +153,7 @@ def _as_matrix(shape: Shape) -> tuple[int, int]:
 
 def _round(x: Array) -> Array:
     """Lean towards zero by as much as the bits saved are worth, which is more for small values."""
-    lean = min(0.12, 0.08 / (tensors.survey(x).mass / x.size + 1e-9))
+    lean = min(0.12, 0.08 / (tensors.magnitude_stats(x).mass / x.size + 1e-9))
     shifted: Array = np.copysign(np.float32(0.5 - lean), x)
     shifted += x
     return shifted.astype(np.int32)

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from .._spec import Described, build, register
-from .._tensors import Shape
-from . import arguments
+from fedcomp._arrays.tensors import Shape
+from fedcomp._spec import arguments
+from fedcomp._spec.registry import Described, build, register
 
 
 class Predicate(Described, ABC):

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedcomp._arrays import backend, batches, tensors
+from fedcomp._arrays.tensors import Array, Shape, Tensor, TensorSpec
+from fedcomp._spec import arguments
+from fedcomp._spec.registry import register
+from fedcomp._wire.fields import Binary, PayloadError, expect_list, read_array, write_array
 from fedcomp_kernels.reference import packed_size
 
-from .. import _batches as batches
-from .. import _tensors as tensors
-from .._spec import register
-from .._tensors import Array, Shape, Tensor
-from .._wire.fields import Binary, Form, PayloadError, expect_list, read_array, write_array
-from . import arguments
-from .base import Compressor, Parts, small_ones_fetched
-from .job import Job
+from .base import Parts, Quantizer, small_ones_fetched
+from .context import EncodeContext
 from .parts import coders, levels, rounding, scales
 from .parts.levels import Levels, Request
 
@@ -25,7 +24,7 @@ _OPTIONS = "decades", "exponent_bits", "k"
 
 @register("quantize")
 @dataclass(frozen=True, eq=False, repr=False)
-class Quantize(Compressor):
+class Quantize(Quantizer):
     """Divides each value by a scale, rounds it to a level, and packs the level's code.
 
     ``docs/methods.md`` defines every choice.
@@ -63,7 +62,7 @@ class Quantize(Compressor):
     exponent_bits: int | None = None
     k: int | None = None
 
-    _takes_any_tensor = True
+    takes_any_tensor = True
 
     def __post_init__(self) -> None:
         self._settle(
@@ -106,11 +105,11 @@ class Quantize(Compressor):
         return self._is_fitted or bool(bounded and lowest <= -self.signed and highest >= 1)
 
     def compress_array(self, x: Array, seed: int) -> Parts:
-        return self._compress_lossy({"": x}, {"": tensors.peak(x)}, Job(seed))[""]
+        return self.compress_tensors({"": x}, {"": tensors.peak(x)}, EncodeContext(seed))[""]
 
     def decompress_array(self, parts: Parts, shape: Shape) -> Array:
         if self._is_fused:
-            flat: Array = tensors.cpu_kernels().unpack_dequantize(*self._read_fused(parts, shape))
+            flat: Array = backend.cpu().unpack_dequantize(*self._read_fused(parts, shape))
             return flat.reshape(shape)
         numbers, table, codes = self._read(parts, shape)
         scale = self._scale(shape)
@@ -121,42 +120,44 @@ class Quantize(Compressor):
             values += 0  # Turns -0.0 into 0.0.
         return values.reshape(shape)
 
-    def _add_to(self, target: Tensor, parts: Parts, form: Form, sign: int) -> None:
+    def add_decoded(self, target: Tensor, parts: Parts, tensor_spec: TensorSpec, sign: int) -> None:
         if tensors.on_host(target) or not self._is_fused:
-            super()._add_to(target, parts, form, sign)
+            super().add_decoded(target, parts, tensor_spec, sign)
             return
-        packed, maxima, *options = self._read_fused(parts, form.shape)
+        packed, maxima, *options = self._read_fused(parts, tensor_spec.shape)
         inputs = (tensors.beside(part.copy(), target) for part in (packed, maxima))
         target.add_(tensors.kernels_for(target)[0].unpack_dequantize(*inputs, *options), alpha=sign)
 
-    def _unscaled(self, parts: Parts, shape: Shape) -> Array:
+    def unscaled_levels(self, parts: Parts, shape: Shape) -> Array:
         _, table, codes = self._read(parts, shape)
         values: Array = table.values[codes].reshape(shape)
         return values
 
-    def _unsigned_part(self) -> Compressor | None:
-        return None if self.signed else self
+    @property
+    def accepts_negative(self) -> bool:
+        return self.signed
 
-    def _compress_lossy(
-        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], job: Job
+    def compress_tensors(
+        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext
     ) -> dict[str, Parts]:
         if not self.signed:
             for name, x in model.items():
                 if (least := float(tensors.widen(x).min() if tensors.size_of(x) else 0)) < 0:
                     raise ValueError(f"{self} has unsigned levels, but {name!r} holds {least:g}")
         if self._is_fused:
-            return self._compress_fused(model, peaks, job)
+            return self._compress_fused(model, peaks, context)
         return {
-            name: self._compress_one(name, x, job) for name, x in small_ones_fetched(model).items()
+            name: self._compress_one(name, x, context)
+            for name, x in small_ones_fetched(model).items()
         }
 
     def _compress_fused(
-        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], job: Job
+        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext
     ) -> dict[str, Parts]:
         done: dict[str, Parts] = {}
         for kernels, names, operands in batches.by_back_end(model):
             seeds = [
-                job.seed_for(name) if self.rounding == "stochastic" else None for name in names
+                context.seed_for(name) if self.rounding == "stochastic" else None for name in names
             ]
             given = [peaks[name] if self.scale == "tensor" else 0 for name in names]
             bits, group, table = self._kernel_options
@@ -178,16 +179,16 @@ class Quantize(Compressor):
         maxima = read_array(maxima, np.float32, self._scale(shape).count, "the scales")
         return packed, np.broadcast_to(maxima, -(-size // group)), bits, group, size, table
 
-    def _compress_one(self, name: str, x: Tensor, job: Job) -> Parts:
+    def _compress_one(self, name: str, x: Tensor, context: EncodeContext) -> Parts:
         if self._is_threshold:
-            kernels, flat = tensors.kernels_for(tensors.solid(x))
+            kernels, flat = tensors.kernels_for(tensors.materialize(x))
             return [b"", write_array(tensors.to_host(kernels.pack_bits(flat)))]
         x = np.atleast_1d(tensors.to_host(x)).astype(np.float32, copy=False)
         scale = self._scale(x.shape)
         numbers = scale.statistics(x)
-        if self.history and job.state is not None:
-            slot = job.slot(name, f"scale {self.scale} {x.shape}")
-            numbers = job.state[slot] = np.maximum(numbers, job.state.get(slot, numbers))
+        if self.history and context.state is not None:
+            slot = context.slot(name, f"scale {self.scale} {x.shape}")
+            numbers = context.state[slot] = np.maximum(numbers, context.state.get(slot, numbers))
         table = self._table
         divisor = np.broadcast_to(scale.divisor(numbers), x.shape).reshape(-1)
         x = x.reshape(-1)
@@ -196,7 +197,7 @@ class Quantize(Compressor):
             numbers, table = np.append(numbers, ends), self._fitted(ends)
         dividends = np.sign(x) * divisor if self.levels == "sign" else x
         codes = rounding.round_to_codes(
-            dividends, divisor, table, self.rounding, job.seed_for(name)
+            dividends, divisor, table, self.rounding, context.seed_for(name)
         )
         if self.rescale:
             exact, sent = x.astype(np.float64), table.values[codes] * divisor

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from .._spec import register
-from . import arguments
+from fedcomp._spec import arguments
+from fedcomp._spec.registry import register
+
 from .base import RAW, Compressor
 from .quantize import Quantize
 from .rotate import Rotate

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._spec import register
-from .._tensors import FLOAT32, Array, Shape
-from .._wire.fields import Form, expect_int, expect_list
-from .base import Compressor, Parts, from_spec
-from .job import Job
+from fedcomp._arrays.tensors import FLOAT32, Array, Shape, TensorSpec
+from fedcomp._spec.registry import register
+from fedcomp._wire.fields import expect_int, expect_list
+
+from .base import Compressor, Parts, from_spec, require_signed
+from .context import EncodeContext
 from .nesting import checked_part, read_nested, write_nested
 from .quantize import Quantize
 
@@ -26,7 +27,7 @@ class Rotate(Compressor):
 
     def __post_init__(self) -> None:
         self._settle(inner=checked_part("inner", self.inner))
-        from_spec(self.inner)._require_signed("a rotation")
+        require_signed(from_spec(self.inner), "a rotation")
 
     @property
     def unbiased(self) -> bool:
@@ -35,19 +36,21 @@ class Rotate(Compressor):
         return inner.unbiased or (isinstance(inner, Quantize) and inner.rescale)
 
     def compress_array(self, x: Array, seed: int) -> Parts:
-        from fedcomp_kernels.rotation import rotate
+        from fedcomp_kernels.cpu.rotation import rotate
 
         turn = seed >> 32
         rotated = rotate(x.astype(np.float32, copy=False).reshape(-1), turn)
-        return [turn, *write_nested(from_spec(self.inner), rotated, Job(seed))]
+        return [turn, *write_nested(from_spec(self.inner), rotated, EncodeContext(seed))]
 
     def decompress_array(self, parts: Parts, shape: Shape) -> Array:
-        from fedcomp_kernels.rotation import unrotate
+        from fedcomp_kernels.cpu.rotation import unrotate
 
         turn, *nested = expect_list(parts, 3, "the parts")
-        rotated = read_nested(from_spec(self.inner), nested, Form(FLOAT32, (math.prod(shape),)))
+        rotated = read_nested(
+            from_spec(self.inner), nested, TensorSpec(FLOAT32, (math.prod(shape),))
+        )
         with np.errstate(over="ignore", invalid="ignore"):
             return unrotate(rotated, expect_int(turn, 0, 2**32 - 1, "the seed")).reshape(shape)
 
-    def _suits(self, size: int, peak: float) -> bool:
+    def can_compress(self, size: int, peak: float) -> bool:
         return size >= _SHORTEST

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .. import _tensors as tensors
-from .._spec import Described, register
-from .._tensors import Shape, Tensor
-from . import arguments
-from .base import Composite, Compressed, Compressor, from_spec, nested
-from .job import Job
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Shape, Tensor
+from fedcomp._spec import arguments
+from fedcomp._spec.registry import Described, register
+
+from .base import Compressor, EncodedTensor, Wrapper, from_spec, nested
+from .context import EncodeContext
 from .predicates import AllOf, Always, Never, NoSuffix, Predicate, Rank, Size, Suffix, predicate
 
 
@@ -25,7 +26,7 @@ class When(Described):
 
 @register("rules")
 @dataclass(frozen=True, eq=False, repr=False, init=False)
-class Rules(Composite):
+class Rules(Wrapper):
     """A compressor by tensor: ``rules(when(condition, compressor), ..., otherwise=raw)``."""
 
     cases: tuple[When, ...]
@@ -48,24 +49,24 @@ class Rules(Composite):
         chosen = (case.use for case in self.cases if predicate(case.condition).holds(name, shape))
         return from_spec(next(chosen, self.otherwise))
 
-    def _method_for(self, name: str, shape: Shape) -> Compressor:
-        return self._choice(name, shape)._method_for(name, shape)
+    def method_for(self, name: str, shape: Shape) -> Compressor:
+        return self._choice(name, shape).method_for(name, shape)
 
-    def _unsigned_part(self) -> Compressor | None:
-        return next(filter(None, (choice._unsigned_part() for choice in self._choices())), None)
+    @property
+    def tensor_methods(self) -> Sequence[Compressor]:
+        return [method for choice in self._choices() for method in choice.tensor_methods]
 
-    def _shared_parts(self) -> list[Compressor]:
-        return [part for choice in self._choices() for part in choice._shared_parts()]
-
-    def _compress_model(self, model: Mapping[str, Tensor], job: Job) -> dict[str, Compressed]:
+    def compress_model(
+        self, model: Mapping[str, Tensor], context: EncodeContext
+    ) -> dict[str, EncodedTensor]:
         shares: dict[Compressor, dict[str, Tensor]] = defaultdict(dict)
         for name, x in model.items():
             shares[self._choice(name, tuple(x.shape))][name] = x
         total = max(1, sum(map(tensors.size_of, model.values())))
-        done: dict[str, Compressed] = {}
+        done: dict[str, EncodedTensor] = {}
         for choice, share in shares.items():
-            overhead = job.overhead * sum(map(tensors.size_of, share.values())) // total
-            done |= choice._compress_model(share, replace(job, overhead=overhead))
+            overhead = context.overhead * sum(map(tensors.size_of, share.values())) // total
+            done |= choice.compress_model(share, replace(context, overhead=overhead))
         return done
 
 

@@ -1,5 +1,6 @@
 """Compressors that keep some values and drop the rest."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from fractions import Fraction
@@ -7,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Array, Shape, Tensor, TensorSpec
+from fedcomp._spec import arguments
+from fedcomp._spec.registry import register
+from fedcomp._wire.fields import expect_int, expect_list
+from fedcomp._wire.integers import read_positions, write_sparse
 from fedcomp_kernels import noise, reference
 
-from .. import _tensors as tensors
-from .._spec import register
-from .._tensors import Array, Shape, Tensor
-from .._wire.fields import Form, expect_int, expect_list
-from .._wire.integers import read_positions, write_sparse
-from . import arguments
 from .base import Compressor, Parts, from_spec, read_only
-from .job import Job
-from .nesting import checked_part, read_nested, write_nested
+from .context import EncodeContext
+from .nesting import checked_part, open_nested, read_nested, write_nested
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +36,7 @@ class SparseCompressor(Compressor):
     sparse_rate: float = 0.99
     values: Compressor | str = "raw"
 
-    _takes_any_tensor = True
+    takes_any_tensor = True
 
     def __post_init__(self) -> None:
         values = checked_part("values", self.values)
@@ -50,29 +51,33 @@ class SparseCompressor(Compressor):
         flat = x.reshape(-1)
         where, positions = self._choose(flat, seed)
         kept = flat[tensors.beside(positions, flat)]
-        return [where, *write_nested(from_spec(self.values), kept, Job(seed))]
+        return [where, *write_nested(from_spec(self.values), kept, EncodeContext(seed))]
 
     def decompress_array(self, parts: Parts, shape: Shape) -> Array:
-        raise TypeError(f"{self} needs the dtype as well as the shape; call decompress")
+        where, *kept = expect_list(parts, 3, "the parts")
+        positions, size = self._locate(where, math.prod(shape)), math.prod(shape)
+        method, own = open_nested(from_spec(self.values), kept)
+        values = method.decompress_array(own, positions.shape)
+        return _scatter(positions, tensors.widen(values) * self._gain(size), shape)
 
-    def _decompress(self, parts: Parts, form: Form) -> Array:
-        positions, values = self._read(parts, form)
-        dense = np.zeros(form.size, values.dtype)
-        dense[positions] = values
-        return dense.reshape(form.shape)
+    def _decompress(self, parts: Parts, tensor_spec: TensorSpec) -> Array:
+        return _scatter(*self._read(parts, tensor_spec), tensor_spec.shape)
 
-    def _add_to(self, target: Tensor, parts: Parts, form: Form, sign: int) -> None:
-        positions, values = self._read(parts, form)
+    def add_decoded(self, target: Tensor, parts: Parts, tensor_spec: TensorSpec, sign: int) -> None:
+        positions, values = self._read(parts, tensor_spec)
         target[tensors.beside(positions, target)] += tensors.beside(sign * values, target)
 
-    def _read(self, parts: Parts, form: Form) -> tuple[Array, Array]:
+    def _read(self, parts: Parts, tensor_spec: TensorSpec) -> tuple[Array, Array]:
         where, *kept = expect_list(parts, 3, "the parts")
-        positions = self._locate(where, form.size)
-        values = read_nested(from_spec(self.values), kept, Form(form.dtype, positions.shape))
-        return positions, tensors.widen(values) * self._gain(form.size)
+        positions = self._locate(where, tensor_spec.size)
+        values = read_nested(
+            from_spec(self.values), kept, TensorSpec(tensor_spec.dtype, positions.shape)
+        )
+        return positions, tensors.widen(values) * self._gain(tensor_spec.size)
 
-    def _unsigned_part(self) -> Compressor | None:
-        return from_spec(self.values)._unsigned_part()
+    @property
+    def accepts_negative(self) -> bool:
+        return from_spec(self.values).accepts_negative
 
     def _count(self, size: int) -> int:
         # In floats, 1 - 0.99 is a little over 0.01, which would move the halves.
@@ -94,6 +99,12 @@ class SparseCompressor(Compressor):
 
     def _locate(self, where: object, size: int) -> Array:
         return read_positions(where, size)
+
+
+def _scatter(positions: Array, values: Array, shape: Shape) -> Array:
+    dense = np.zeros(math.prod(shape), values.dtype)
+    dense[positions] = values
+    return dense.reshape(shape)
 
 
 @register("topk")

@@ -13,11 +13,12 @@ from typing import TypeAlias
 import numpy as np
 import xxhash
 
-from .. import _tensors as tensors
-from .._tensors import FLOAT32, Array
-from .._wire.envelope import fingerprint
-from .._wire.fields import Form, PayloadError, expect_int
-from .._wire.steps import step_value
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import FLOAT32, Array, TensorSpec
+from fedcomp._wire.envelope import fingerprint
+from fedcomp._wire.fields import PayloadError, expect_int
+from fedcomp._wire.steps import step_value
+
 from .layout import Layout
 
 EXACT = 0
@@ -29,13 +30,13 @@ _CHUNK = 2**16
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class LatticeTensor:
     """One tensor as every client holds it. ``integers`` is flat, and is never written to.
 
     Except on the exact lattice, they are kept in the narrowest signed type that holds them.
     """
 
-    form: Form
+    tensor_spec: TensorSpec
     lattice: int
     integers: Array
 
@@ -50,17 +51,17 @@ class Held:
         return step_value(self.lattice)
 
     @classmethod
-    def nearest(cls, x: Array, lattice: int) -> "Held":
-        return cls(Form.of(x), lattice, _integers(x, lattice))
+    def nearest(cls, x: Array, lattice: int) -> "LatticeTensor":
+        return cls(TensorSpec.of(x), lattice, _integers(x, lattice))
 
     def values(self) -> Array:
         if self.lattice == EXACT:
-            return self.integers.view(self.form.dtype).reshape(self.form.shape)
+            return self.integers.view(self.tensor_spec.dtype).reshape(self.tensor_spec.shape)
         if self.lattice > 0:
             flat = np.multiply(self.integers, np.float32(self.step), dtype=np.float32)
         else:
             flat = from_pattern(self.integers.astype(np.int64) << -self.lattice)
-        values: Array = tensors.cast(flat, self.form.dtype).reshape(self.form.shape)
+        values: Array = tensors.cast(flat, self.tensor_spec.dtype).reshape(self.tensor_spec.shape)
         return values
 
     def predict(self, lattice: int) -> Array:
@@ -71,10 +72,12 @@ class Held:
     @functools.cached_property
     def digest(self) -> bytes:
         little = self.integers.astype(self.integers.dtype.newbyteorder("<"), copy=False)
-        return fingerprint(self.form.write(), self.lattice, xxhash.xxh3_64_digest(little.data))
+        return fingerprint(
+            self.tensor_spec.write(), self.lattice, xxhash.xxh3_64_digest(little.data)
+        )
 
 
-Version: TypeAlias = Mapping[str, Held]
+Version: TypeAlias = Mapping[str, LatticeTensor]
 
 
 def digest_of(version: Version) -> bytes:
@@ -83,13 +86,13 @@ def digest_of(version: Version) -> bytes:
 
 
 def layout_of(version: Version) -> Layout:
-    return {name: held.form for name, held in version.items()}
+    return {name: held.tensor_spec for name, held in version.items()}
 
 
-def read_lattice(value: object, form: Form) -> int:
+def read_lattice(value: object, tensor_spec: TensorSpec) -> int:
     lattice = expect_int(value, -COARSEST_SHIFT, 0x7F7F, "the lattice")
-    if lattice != EXACT and not tensors.is_float(form.dtype):
-        raise PayloadError(f"a tensor of {form.dtype} must travel exactly")
+    if lattice != EXACT and not tensors.is_float(tensor_spec.dtype):
+        raise PayloadError(f"a tensor of {tensor_spec.dtype} must travel exactly")
     return lattice
 
 

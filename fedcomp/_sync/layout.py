@@ -3,9 +3,17 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from .._wire.fields import Form, PayloadError, expect, expect_int, expect_list, read_dtype
+from fedcomp._arrays.tensors import TensorSpec
+from fedcomp._wire.fields import (
+    PayloadError,
+    expect,
+    expect_int,
+    expect_list,
+    read_dtype,
+    read_tensor_spec,
+)
 
-Layout: TypeAlias = Mapping[str, Form]
+Layout: TypeAlias = Mapping[str, TensorSpec]
 
 
 def write_layout(layout: Layout, known: Layout) -> list[Any] | None:
@@ -13,12 +21,14 @@ def write_layout(layout: Layout, known: Layout) -> list[Any] | None:
         return None
     position = {name: i for i, name in enumerate(known)}
     items: list[Any] = []
-    for name, form in layout.items():
-        if name not in known or known[name].shape != form.shape:
-            items.append([name, *form.write()])
+    for name, tensor_spec in layout.items():
+        if name not in known or known[name].shape != tensor_spec.shape:
+            items.append([name, *tensor_spec.write()])
         else:
             items.append(
-                position[name] if known[name] == form else [position[name], form.write()[0]]
+                position[name]
+                if known[name] == tensor_spec
+                else [position[name], tensor_spec.write()[0]]
             )
     return items
 
@@ -29,14 +39,16 @@ def read_layout(items: object, known: Layout) -> Layout:
     names, layout = list(known), {}
     for item in expect(items, list, "the layout"):
         if isinstance(item, list) and len(item) == 3:
-            name, form = expect(item[0], str, "a name"), Form.read(item[1], item[2])
+            name, tensor_spec = expect(item[0], str, "a name"), read_tensor_spec(item[1], item[2])
         else:
             position, dtype = (
                 expect_list(item, 2, "an item") if isinstance(item, list) else (item, None)
             )
             name = names[expect_int(position, 0, len(names) - 1, "a known tensor")]
-            form = known[name] if dtype is None else Form(read_dtype(dtype), known[name].shape)
+            tensor_spec = (
+                known[name] if dtype is None else TensorSpec(read_dtype(dtype), known[name].shape)
+            )
         if name in layout:
             raise PayloadError(f"the name {name!r} appears twice")
-        layout[name] = form
+        layout[name] = tensor_spec
     return layout

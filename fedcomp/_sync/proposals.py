@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._compressors.accord import Accord, Proposal
-from .._compressors.maxnorm import MOST_CLIENTS
-from .._wire.envelope import Kind, seal, unseal
-from .._wire.fields import PayloadError, expect, expect_int, expect_list
-from .._wire.integers import add_into, write_dense
+from fedcomp._compressors.shared_norm import Proposal, SharedNorm
+from fedcomp._compressors.summable.maxnorm import MOST_CLIENTS
+from fedcomp._wire.envelope import Kind, seal, unseal
+from fedcomp._wire.fields import PayloadError, expect, expect_int, expect_list
+from fedcomp._wire.integers import add_into, write_dense
+
 from .lattice import Version
 
 _LARGEST_NORM = 2.0**120
@@ -45,9 +46,9 @@ class Stage(NamedTuple):
             None if agreed is None else expect(agreed, bytes, "what was agreed"),
         )
 
-    def accord(self, base: Version) -> Accord:
+    def shared_norm(self, base: Version) -> SharedNorm:
         agreed = None if self.agreed is None else read_proposal(self.agreed, base)
-        return Accord(self.round, self.cohort, agreed)
+        return SharedNorm(self.round, self.cohort, agreed)
 
 
 def write_proposal(proposal: Proposal) -> bytes:
@@ -66,7 +67,9 @@ def read_proposal(data: bytes, base: Version) -> Proposal:
         name, count, coded = expect_list(field, 3, "a mask")
         if expect(name, str, "a name") not in base:
             raise PayloadError(f"there is a mask for {name!r}, which was not sent")
-        count = expect_int(count, 0, base[name].form.size, f"the length of the mask of {name!r}")
+        count = expect_int(
+            count, 0, base[name].tensor_spec.size, f"the length of the mask of {name!r}"
+        )
         try:
             masks[name, count] = add_into(np.zeros(count, np.uint8), coded)
         except ValueError as error:

@@ -1,25 +1,28 @@
 """The versioned, checksummed msgpack envelope. No other module knows msgpack."""
 
 import enum
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 import xxhash
 
-from .._tensors import as_tensor
+from fedcomp._arrays.tensors import TensorSpec, as_tensor
+
 from .fields import (
     Binary,
-    Form,
     PayloadError,
     expect,
+    expect_int,
     expect_list,
     read_array,
+    read_tensor_spec,
     reading,
     write_array,
 )
+from .versions import FIRST_VERSION, VERSION
 
-VERSION = 1
 # Default limits on what is decoded.
 MAX_BYTES, MAX_TENSORS, MAX_DEPTH = 2**36, 10**6, 32
 
@@ -44,7 +47,32 @@ class Kind(enum.IntEnum):
     MASKED = 8
 
 
-def seal(kind: Kind, body: list[Any]) -> bytes:
+class Envelope(NamedTuple):
+    """A verified payload.
+
+    Attributes
+    ----------
+    version
+        The format that the body is in.
+    reads
+        The newest format that its writer can read.
+    notes
+        Fields that a reader may ignore, and that the first release does.
+    """
+
+    body: list[Any]
+    version: int
+    reads: int
+    notes: Mapping[str, Any]
+
+
+def seal(
+    kind: Kind,
+    body: list[Any],
+    version: int = FIRST_VERSION,
+    notes: Mapping[str, Any] | None = None,
+) -> bytes:
+    """With ``notes``, even empty ones, the payload also says which formats are read here."""
     packer = msgpack.Packer(default=_extend)
     pieces: list[bytes | memoryview] = [START]
 
@@ -61,8 +89,12 @@ def seal(kind: Kind, body: list[Any]) -> bytes:
         else:
             pieces.append(packer.pack(value))
 
-    for item in VERSION, int(kind), body:
+    for item in version, int(kind), body:
         write(item)
+    if notes is not None:
+        # The first release checks the last ten bytes, and never looks at the item that they end.
+        said = [VERSION, notes] if notes else [VERSION]
+        pieces += [packer.pack_array_header(len(said) + 1), *map(packer.pack, said)]
     checksum = xxhash.xxh3_64()
     for piece in pieces:
         checksum.update(piece)
@@ -71,15 +103,19 @@ def seal(kind: Kind, body: list[Any]) -> bytes:
     return data
 
 
-def unseal(
+def unseal(data: bytes, kind: Kind, length: int, depth: int = MAX_DEPTH) -> list[Any]:
+    """Verify a payload and return its body, which must be of this kind and length."""
+    return open_envelope(data, kind, length, depth).body
+
+
+def open_envelope(
     data: bytes | bytearray | memoryview,
     kind: Kind,
     length: int,
     depth: int = MAX_DEPTH,
     *,
     last_is_optional: bool = False,
-) -> list[Any]:
-    """Verify a payload and return its body, which must be of this kind and length."""
+) -> Envelope:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"a payload is bytes, not {type(data).__name__}")
     view = memoryview(data).cast("B")
@@ -87,19 +123,27 @@ def unseal(
         raise PayloadError("this is not a fedcomp payload, or its start is missing")
     if view[-_TRAILER:] != _CHECKSUM_START + xxhash.xxh3_64_digest(view[:-_TRAILER]):
         raise PayloadError("the payload is damaged or cut short: its checksum does not match")
-    if (version := view[len(START)]) != VERSION:
+    if not FIRST_VERSION <= (version := view[len(START)]) <= VERSION:
         raise PayloadError(
-            f"the payload has format version {version}, and this fedcomp reads version {VERSION}: "
-            "upgrade fedcomp here"
+            f"the payload has format version {version}, and this fedcomp reads versions "
+            f"{FIRST_VERSION} to {VERSION}: upgrade fedcomp here"
         )
     with reading("the payload is not valid msgpack"):
-        _, _, found, body, _ = msgpack.unpackb(view, ext_hook=_restore)
+        _, _, found, body, trailer = msgpack.unpackb(view, ext_hook=_restore)
     if type(found) is not int or found != kind:
         raise PayloadError(f"the payload is not of the kind '{kind.name.lower()}'")
     _check_depth(body, depth)
     if last_is_optional and len(expect(body, list, "the body")) == length - 1:
         body.append(None)
-    return expect_list(body, length, "the body")
+    reads, notes = _read_trailer(trailer, version)
+    return Envelope(expect_list(body, length, "the body"), version, reads, notes)
+
+
+def _read_trailer(trailer: object, version: int) -> tuple[int, Mapping[str, Any]]:
+    """A bare checksum says nothing, but any writer reads the format that it writes."""
+    said = trailer[:-1] if isinstance(trailer, list) else []
+    reads = expect_int(said[0], version, 2**31, "the newest format read") if said else version
+    return reads, expect(said[1], dict, "the notes") if len(said) > 1 else {}
 
 
 def _check_depth(body: object, limit: int) -> None:
@@ -134,7 +178,7 @@ def _extend(value: object) -> object:
     if isinstance(value, np.ndarray):
         x = as_tensor("a compressor's part", value)
         return msgpack.ExtType(
-            _ARRAY_EXTENSION, msgpack.packb([*Form.of(x).write(), write_array(x)])
+            _ARRAY_EXTENSION, msgpack.packb([*TensorSpec.of(x).write(), write_array(x)])
         )
     if isinstance(value, np.generic):
         return value.item()
@@ -148,5 +192,9 @@ def _restore(code: int, data: bytes) -> object:
     if code != _ARRAY_EXTENSION:
         raise PayloadError(f"unknown extension type {code}")
     dtype, shape, values = expect_list(msgpack.unpackb(data), 3, "an array")
-    form = Form.read(dtype, shape)
-    return read_array(values, form.dtype, form.size, "an array").reshape(form.shape).copy()
+    tensor_spec = read_tensor_spec(dtype, shape)
+    return (
+        read_array(values, tensor_spec.dtype, tensor_spec.size, "an array")
+        .reshape(tensor_spec.shape)
+        .copy()
+    )

@@ -3,20 +3,17 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .._tensors import (
+from fedcomp._arrays.tensors import (
     DTYPE_NAMES,
     MAX_VALUES,
     Array,
     DType,
-    Shape,
-    Tensor,
-    dtype_name,
+    TensorSpec,
     dtype_named,
-    dtype_of,
     patterns,
 )
 
@@ -89,35 +86,9 @@ def read_dtype(code: object) -> DType:
     return dtype_named(DTYPE_NAMES[expect_int(code, 0, len(DTYPE_NAMES) - 1, "the dtype")])
 
 
-class Form(NamedTuple):
-    """A tensor's type and shape."""
-
-    dtype: DType
-    shape: Shape
-
-    @classmethod
-    def of(cls, x: Tensor) -> "Form":
-        return cls(dtype_of(x), tuple(x.shape))
-
-    @classmethod
-    def read(cls, dtype: object, shape: object) -> "Form":
-        sizes = expect(shape, list, "the shape")
-        expect_int(len(sizes), 0, _MAX_RANK, "the rank")
-        sizes = [expect_int(size, 0, MAX_VALUES, "a dimension") for size in sizes]
-        expect_int(math.prod(sizes), 0, MAX_VALUES, "the number of values")
-        return cls(read_dtype(dtype), tuple(sizes))
-
-    def write(self) -> list[Any]:
-        return [DTYPE_NAMES.index(dtype_name(self.dtype)), list(self.shape)]
-
-    def widened(self) -> "Form":
-        """Return the form in which a difference between such float tensors is taken."""
-        return self if self.dtype.itemsize >= 4 else Form(np.dtype(np.float32), self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+def read_tensor_spec(dtype: object, shape: object) -> TensorSpec:
+    sizes = expect(shape, list, "the shape")
+    expect_int(len(sizes), 0, _MAX_RANK, "the rank")
+    sizes = [expect_int(size, 0, MAX_VALUES, "a dimension") for size in sizes]
+    expect_int(math.prod(sizes), 0, MAX_VALUES, "the number of values")
+    return TensorSpec(read_dtype(dtype), tuple(sizes))

@@ -6,9 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from fedcomp._arrays.tensors import Array, Shape
 from fedcomp_kernels import parallel
 
-from .._tensors import Array, Shape
+from .coders import coder_of
 from .fields import expect, expect_list
 
 # Segments are coded apart, so that a large tensor can be worked on in pieces, and in threads.
@@ -25,7 +26,7 @@ Coded: TypeAlias = bytes | list[bytes]
 
 def write_segment(positions: Array, values: Array | None) -> bytes:
     """Code ascending positions within one segment, and their non-zero values if there are any."""
-    from fedcomp_kernels import rangecoder, tablecoder
+    from fedcomp_kernels.coders import rangecoder, tablecoder
 
     encode = tablecoder.encode if len(positions) >= _MANY else rangecoder.encode
     return encode(positions, values)
@@ -38,7 +39,7 @@ def contexts_pay(shape: Shape, non_zeros: int) -> bool:
 
 def write_matrix(integers: Array) -> Coded:
     """Code a small or valuable tensor, with contexts by row and column wherever they pay."""
-    from fedcomp_kernels import matrixcoder
+    from fedcomp_kernels.coders import matrixcoder
 
     flat, columns = integers.reshape(-1), math.prod(integers.shape[1:])
 
@@ -80,16 +81,13 @@ def read_segments(
     coded: object, size: int, use: Callable[[int, Array, Array], None], *, with_values: bool = True
 ) -> None:
     """Call ``use`` with each segment's start, positions and values, perhaps in several threads."""
-    from fedcomp_kernels import matrixcoder, rangecoder, tablecoder
-
-    coders = {tablecoder.MARK: tablecoder, matrixcoder.MARK: matrixcoder}
     starts = _starts(size)
     segments = [coded] if size <= SEGMENT else expect_list(coded, len(starts), "the segments")
 
     def read(start: int) -> None:
         data = expect(segments[start // SEGMENT], bytes, "a coded segment")
-        coder = coders.get(data[:1], rangecoder)
-        use(start, *coder.decode(data, min(SEGMENT, size - start), with_values=with_values))
+        length = min(SEGMENT, size - start)
+        use(start, *coder_of(data).decode(data, length, with_values=with_values))
 
     parallel.each(read, starts, size if size > SEGMENT else 0)
 

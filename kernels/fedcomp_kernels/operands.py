@@ -31,7 +31,7 @@ class Difference:
         return len(self.base)
 
 
-class Survey(NamedTuple):
+class MagnitudeStats(NamedTuple):
     """The largest magnitude, which is not finite if any value is not, and roughly their sum."""
 
     peak: float

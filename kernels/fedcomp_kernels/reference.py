@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import noise
-from .operands import Difference, Survey
+from .operands import Difference, MagnitudeStats
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -30,7 +30,7 @@ def top_level(bits: int) -> int:
     return max(1, 2 ** (bits - 1) - 1)
 
 
-def solid(x: Any, part: Any = slice(None)) -> Floats:
+def materialize(x: Any, part: Any = slice(None)) -> Floats:
     """Return an array or a :class:`Difference`, or the part that an index selects, as float32."""
     if not isinstance(x, Difference):
         return np.asarray(x[part], np.float32)
@@ -45,9 +45,9 @@ def solid(x: Any, part: Any = slice(None)) -> Floats:
     return base
 
 
-def survey(x: Any) -> Survey:
-    magnitudes = np.abs(solid(x))
-    return Survey(float(magnitudes.max(initial=0)), float(magnitudes.sum(dtype=np.float64)))
+def magnitude_stats(x: Any) -> MagnitudeStats:
+    magnitudes = np.abs(materialize(x))
+    return MagnitudeStats(float(magnitudes.max(initial=0)), float(magnitudes.sum(dtype=np.float64)))
 
 
 def edges(table: Floats, bits: int, stochastic: bool) -> Floats:
@@ -96,7 +96,7 @@ def quantize_pack(
     in it. Without, levels are signed and linear, and a code is the level plus :func:`top_level`;
     at one bit it is 1 for the upper level. Returns the packed codes and the scales.
     """
-    grouped = np.pad(solid(x), (0, -len(x) % group)).reshape(-1, group)
+    grouped = np.pad(materialize(x), (0, -len(x) % group)).reshape(-1, group)
     scales = np.full(len(grouped), scale, np.float32) if scale else np.abs(grouped).max(axis=1)
     scales[scales < SMALLEST_SCALE] = 0
     top = np.float32(top_level(bits) if table is None else 1)
@@ -144,7 +144,7 @@ def round_sparse(
     x: Any, factor: float, seed: int | None
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """Round ``x * factor``, which must fit int32. Returns the non-zero positions and integers."""
-    integers = _round(solid(x) * np.float32(factor), seed).astype(np.int32)
+    integers = _round(materialize(x) * np.float32(factor), seed).astype(np.int32)
     positions = np.flatnonzero(integers)
     return positions.astype(np.int32), integers[positions]
 

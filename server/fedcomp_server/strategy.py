@@ -2,24 +2,24 @@
 
 import inspect
 from collections.abc import Iterable
-from logging import INFO, WARNING
 from typing import Any, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
-from flwr.common import log
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.server import strategy as legacy
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 
 from fedcomp._compressors.base import Compressor
-from fedcomp._sync.settings import Settings
-from fedcomp._sync.traffic import RunTraffic
+from fedcomp._flower import records
+from fedcomp._rate.traffic import RunTraffic
+from fedcomp._sync import log
+from fedcomp._sync.config import Config
+from fedcomp._sync.messages import Task
 
-from . import needs
-from .errands import category
 from .grid import CompressedGrid
-from .ledger import Ledger
-from .legacy_strategy import LegacyMethods
+from .legacy.strategy import LegacyMethods
+from .requirements import layers, requirements_of
+from .run import Run
 
 
 class CompressedStrategy(flower.Strategy):
@@ -69,37 +69,40 @@ class CompressedStrategy(flower.Strategy):
                 "CompressedStrategy wraps an instance of a strategy from flwr.serverapp.strategy "
                 f"or flwr.server.strategy, not {type(inner).__module__}.{type(inner).__name__}"
             )
-        self._settings = Settings(preset, uplink, downlink, ratio, max_upload_bytes)
-        for layer in needs.layers(inner):
-            if isinstance(layer, CompressedStrategy):
-                raise ValueError("this strategy is already compressed")
-            needs.suit(self._settings, layer)
-        # Without a privacy wrapper, that config key is the app's own and may mean anything.
-        self._settings.enforces_norm = self._settings.is_private
+        if any(isinstance(layer, CompressedStrategy) for layer in layers(inner)):
+            raise ValueError("this strategy is already compressed")
+        self._config = Config.build(
+            requirements_of(inner),
+            preset=preset,
+            uplink=uplink,
+            downlink=downlink,
+            ratio=ratio,
+            max_upload_bytes=max_upload_bytes,
+        )
         self._inner = cast(flower.Strategy, inner)
         self._warned = False
         self._begin(None)
 
     @property
     def traffic(self) -> RunTraffic:
-        return self._ledger.traffic
+        return self._run.ledger.traffic
 
     def _begin(self, rounds: int | None) -> None:
-        self._ledger = Ledger(self._settings.ratio, rounds)
+        self._run = Run(self._config, rounds)
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> flower.Result:
         """Run the inner strategy's ``start``, which takes the same arguments."""
         call = inspect.signature(self._inner.start).bind(grid, *args, **kwargs)
         call.apply_defaults()
         self._begin(call.arguments.get("num_rounds"))
-        proxy = _StrategyGrid(grid, self._settings, self._ledger)
-        log(INFO, "fedcomp: compressing with %s", self._settings)
+        proxy = _StrategyGrid(grid, self._run)
+        log.info(f"compressing with {self._config}")
         try:
             result = self._inner.start(proxy, *args, **kwargs)
         finally:
-            self._ledger.report()
-        self._ledger.check_ratio()
-        self._ledger.journal.metrics.note_result(result)
+            self._run.ledger.log_round()
+        self._run.session.check_ratio()
+        self._run.metrics.note_result(result)
         return result
 
     def configure_train(
@@ -107,9 +110,8 @@ class CompressedStrategy(flower.Strategy):
     ) -> Iterable[Message]:
         if not isinstance(grid, CompressedGrid) and not self._warned:
             self._warned = True
-            log(
-                WARNING,
-                "fedcomp: nothing is being compressed, because CompressedStrategy.start was not "
+            log.warn(
+                "nothing is being compressed, because CompressedStrategy.start was not "
                 "called. Make it the outermost strategy, or send through a CompressedGrid.",
             )
         return self._inner.configure_train(server_round, arrays, config, grid)
@@ -158,20 +160,21 @@ class _LegacyStrategy(LegacyMethods, CompressedStrategy):  # type: ignore[misc]
 
 
 class _StrategyGrid(CompressedGrid):
-    """A strategy always evaluates after it trains, if only with no messages, so one line does."""
+    """Logs once a round. Flower's strategies always send a batch for evaluation, even an empty
+    one, after the batch for training, so the line waits for that.
+    """
 
-    def __init__(self, grid: Grid, settings: Settings, ledger: Ledger) -> None:
+    def __init__(self, grid: Grid, run: Run) -> None:
         self._training = False
-        self._attach(grid, settings, ledger)
+        self._attach(grid, run)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         messages = list(messages)
-        self._training = any(category(message) == MessageType.TRAIN for message in messages)
+        self._training = Task.TRAIN in map(records.task_of, messages)
         return super().send_and_receive(messages, timeout=timeout)
 
-    def _end_exchange(self) -> None:
-        self._round_is_over = True
+    def _log_round(self) -> None:
         if not self._training:
-            self._ledger.report()
+            super()._log_round()

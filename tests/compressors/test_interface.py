@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 import fedcomp
 from fedcomp._compressors.base import RAW
-from helpers import SPECS, assert_identical, normal, suited
+from helpers import SPECS, assert_identical, normal, relative_error, suited
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 
@@ -42,6 +42,15 @@ def test_shape_and_dtype_come_back_and_the_bytes_agree(compressor, shape):
         # Methods that aim at a rate leave room in their budget for the header.
         if not any(name in str(compressor) for name in ("entropy", "lowrank")):
             assert_identical(fedcomp.decode(fedcomp.encode({"0": x}, compressor, seed=1))["0"], y)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:])
+def test_the_one_array_methods_do_what_compress_does(compressor, dtype):
+    x = suited(compressor, normal(80, 64, dtype=dtype))
+    y = compressor.decompress_array(compressor.compress_array(x, 1), x.shape)
+    expected = relative_error(compressor.decompress(compressor.compress(x, seed=1)), x)
+    assert y.shape == x.shape
+    assert relative_error(y, x) == pytest.approx(expected, rel=0.5)
 
 
 def test_the_container_comes_back(compressor):
@@ -84,7 +93,7 @@ def test_half_precision_never_takes_more_than_sixteen_bits(compressor, dtype):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_only_raw_compresses_what_is_not_finite(compressor, bad):
     x = np.array([1, bad], np.float32)
-    if compressor._method_for("0", (2,)) == RAW:
+    if compressor.method_for("0", (2,)) == RAW:
         assert_identical(compressor.decompress(compressor.compress(x)), x)
     else:
         with pytest.raises(ValueError, match="array 1 holds NaN or infinity"):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import fedcomp
-from fedcomp._compressors.maxnorm import MaxNorm
 from fedcomp._compressors.parts import levels
 from fedcomp._compressors.parts.scales import SCALES
-from fedcomp_kernels import bitstreams, lanes
+from fedcomp._compressors.summable.maxnorm import MaxNorm
+from fedcomp_kernels.coders import bitstreams, lanes
 from helpers import assert_identical, normal, round_trip, tamper
 
 

@@ -150,8 +150,8 @@ def test_errors_name_the_tensor_and_the_cause(change, cause):
 def test_a_payload_is_one_msgpack_value_with_a_version():
     data = small_payload("quantize")
     assert msgpack.unpackb(data)[:3] == ["fc", 1, 0]
-    with pytest.raises(fedcomp.PayloadError, match=r"format version 2.*upgrade"):
-        fedcomp.decode(with_checksum(data[:4] + b"\2" + data[5:-10]))
+    with pytest.raises(fedcomp.PayloadError, match=r"format version 3.*upgrade"):
+        fedcomp.decode(with_checksum(data[:4] + b"\3" + data[5:-10]))
     with pytest.raises(fedcomp.PayloadError, match="not a fedcomp payload"):
         fedcomp.decode(b"\x93NUMPY" + bytes(100))
     with pytest.raises(TypeError, match="mapping from names"):

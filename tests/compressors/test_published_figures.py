@@ -8,7 +8,7 @@ import pytest
 
 import fedcomp
 from fedcomp._compressors.parts import levels, scales
-from fedcomp_kernels import bitstreams, lanes
+from fedcomp_kernels.coders import bitstreams, lanes
 from helpers import relative_error, round_trip
 
 FIGURES = json.loads(Path(__file__).with_name("published.json").read_text())

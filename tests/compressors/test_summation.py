@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedcomp
-from fedcomp_kernels.shuffle import shuffled
+from fedcomp_kernels.cpu.shuffle import shuffled
 from helpers import BUILT_IN, normal, round_trip, tamper
 
 SHARED = [name for name in BUILT_IN if fedcomp.from_spec(name)._shared_parts()]

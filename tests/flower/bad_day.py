@@ -14,8 +14,8 @@ from flwr.clientapp import ClientApp
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import fedcomp
+from fedcomp._flower import records
 from fedcomp.testing import Federation
-from fedcomp_client import records
 from helpers import assert_same_model, normal, tamper
 
 NODES, COHORT = 12, 5
@@ -137,11 +137,12 @@ def simulate(client_rounds, options, seed):
         ids = grid.push_messages(Message(RecordDict(content), node, "train") for node in faults)
         replies = [reply for _ in range(4) for reply in grid.pull_messages(ids)]
         for id_ in ids:
-            grid._give_up(id_)  # As a timeout does, without the wait.
+            if id_ in grid._open:
+                grid._open.pop(id_).abandon()  # As a timeout does, without the wait.
         late, federation.held_back = federation.held_back, set()
         assert all(reply.has_error() for reply in grid.pull_messages(late))
 
-        published = grid._courier._planner.channel("arrays").publisher._last
+        published = grid._run.session._channels["arrays"].publisher._last
         assert_same_model(published.exact, model)
         for received in seen.values():
             assert_same_model(received, {n: x.values() for n, x in published.version.items()})

@@ -9,15 +9,18 @@ from flwr.app import Error, Message
 from flwr.server import strategy as legacy
 
 import fedcomp
-from fedcomp._sync.download import read_download
+from fedcomp._compressors.summable.maxnorm import max_norm_methods
+from fedcomp._flower import records
+from fedcomp._sync.client_state import Shelf
+from fedcomp._sync.downlink.message import read_download
 from fedcomp._sync.proposals import read_proposal
-from fedcomp_client import records, state
+from fedcomp_client.storage import state_of
 from helpers import BUILT_IN, normal, relative_error, tamper
 from lab import FIRST, Lab, exchange, messages, small_model
 from legacy_lab import LegacyLab, as_parameters
 
 FIGURES = json.loads((Path(__file__).parents[1] / "compressors/published.json").read_text())
-SHARED = [name for name in BUILT_IN if fedcomp.from_spec(name)._shared_parts()]
+SHARED = [name for name in BUILT_IN if max_norm_methods(fedcomp.from_spec(name))]
 ZEROS = {"weight": np.zeros((20, 30), np.float32)}
 
 
@@ -34,7 +37,7 @@ class Wire:
     def __call__(self, message, context, call_next):
         client = context.node_config["partition-id"]
         for data in records.payloads(message.content).values():
-            held = state.load(context, "arrays").version
+            held = state_of(context).load(Shelf.MODELS, "arrays").version
             self.down.setdefault(client, []).append((data, held))
         reply = call_next(message, context)
         found = records.payloads(reply.content).values() if reply.has_content() else [b""]
@@ -64,7 +67,7 @@ def test_the_published_agreement():
     for client, choices in enumerate(figures["choices_corrected"]):
         last = read_download(*wire.down[client][2])
         proposed = read_proposal(wire.up[client][1], last.version)
-        agreed = read_proposal(last.terms.stage.agreed, last.version)
+        agreed = read_proposal(last.request.stage.agreed, last.version)
         assert (2 - proposed.masks["weight", 6]).tolist() == choices
         assert (2 - agreed.masks["weight", 6]).tolist() == figures["agreed_corrected"]
         assert agreed.norm == figures["shared_norm"]
@@ -87,7 +90,7 @@ def test_each_method_trains_once_a_round_and_counts_every_exchange(name):
     start, plain = small_model()["layer.weight"], Lab().run(small_model(), 2, plain=True)
     error = relative_error(ours["layer.weight"] - start, plain["layer.weight"] - start)
     assert error < (0.85 if "rand_k" in name else 0.15 if "nuqsgd" in name else 0.001)
-    assert all(list(c.state["fedcomp"]) == ["arrays"] for c in lab.federation.contexts.values())
+    assert all(list(c.state) == ["fedcomp"] for c in lab.federation.contexts.values())
 
 
 def test_all_clients_use_the_largest_norm():
@@ -134,7 +137,7 @@ def lose_state(reply, context):
 
 
 def lose_update(reply, context):
-    state.forget(context, "arrays\0")
+    context.state.pop("fedcomp.pending", None)
     return reply
 
 
@@ -158,6 +161,7 @@ def damage(reply, context):
         (damage, "the norm cannot be nan"),
     ],
 )
+@pytest.mark.recovers
 def test_a_client_that_fails_between_exchanges_costs_only_its_own_reply(fault, cause, nth):
     armed = []
     wire = Wire(lambda c, n, *rest: fault(*rest) if armed and (c, n) == (1, 3 + nth) else rest[0])

@@ -61,6 +61,7 @@ def test_a_half_precision_checkpoint_matches_its_float32_copy():
     assert download_bytes(lab.grid(), pretrained() | {BODY: half.float().numpy()}, 0) < 20_000
 
 
+@pytest.mark.recovers
 def test_a_late_or_restarted_client_gets_the_difference_from_its_checkpoint():
     lab, _ = lab_with([pretrained(), pretrained(), None], drift)
     grid, model = lab.grid(), pretrained()
@@ -81,6 +82,7 @@ def test_a_checkpoint_still_serves_once_the_strategy_has_widened_the_model():
     assert relative_error(lab.seen[0][-1][BODY], pretrained()[BODY]) < 1e-4
 
 
+@pytest.mark.recovers
 def test_a_checkpoint_that_changes_after_it_was_named_is_not_used():
     versions = iter([pretrained(), {}, {}])
     lab = Lab(

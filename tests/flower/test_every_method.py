@@ -13,8 +13,9 @@ from helpers import (
     is_signed,
     normal,
     relative_error,
+    round_trip,
 )
-from lab import Lab, drift, exchange, small_model
+from lab import Lab, exchange, small_model
 
 WEIGHT = "layer.weight"
 
@@ -34,15 +35,47 @@ def test_as_an_uplink_it_does_what_it_does_alone(spec):
     assert grid.traffic.bytes_up < 1.03 * len(alone) + 100 + proposal
 
 
+def follow(spec):
+    """Return each round's error, and how much of the gap to the model each round closed."""
+    lab, model = Lab(), {WEIGHT: normal(40, 40, scale=0.1)}
+    grid, errors, closed = lab.grid(downlink=spec), [], []
+    for step in range(24):
+        model = {WEIGHT: model[WEIGHT] + normal(40, 40, seed=step + 1, scale=0.005)}
+        exchange(grid, model, [0, 1] if step % 6 == 5 else [0], "evaluate")
+        errors.append(relative_error(lab.evaluated[0][-1][WEIGHT], model[WEIGHT]))
+        if step:
+            closed.append(
+                1 - errors[-1] / relative_error(lab.evaluated[0][-2][WEIGHT], model[WEIGHT])
+            )
+    assert_same_model(lab.evaluated[1][-1], lab.evaluated[0][-1])
+    return errors, np.median(closed)
+
+
 @pytest.mark.parametrize("spec", [*filter(is_signed, BUILT_IN), "qsgd(2)", "nuqsgd_mod(2)"])
 def test_as_a_downlink_it_never_drifts(spec):
-    lab, model = Lab(lambda model, *_: model), {WEIGHT: normal(70, 70, scale=0.1)}
-    grid, errors = lab.grid(downlink=spec), []
-    for step in range(90):
-        exchange(grid, model := drift(model, 0, step), [0, 1] if step % 7 == 5 else [0], "evaluate")
-        errors.append(relative_error(lab.evaluated[0][-1][WEIGHT], model[WEIGHT]))
+    errors, closed = follow(spec)
     assert max(errors) < 0.025
-    assert_same_model(lab.evaluated[1][-1], lab.evaluated[0][-1])
+    # The server falls back on a lattice now and then, but most rounds are the compressor's work.
+    gap = normal(40, 40, scale=0.005)
+    alone = round_trip(spec, gap, seed=0)
+    assert closed > max(
+        0.5 * np.vdot(alone, gap) ** 2 / np.vdot(alone, alone) / np.vdot(gap, gap), 0.001
+    )
+
+
+@fedcomp.register("decodes_to_zeros")
+class DecodesToZeros(fedcomp.Compressor):
+    def compress_array(self, x, seed):
+        return []
+
+    def decompress_array(self, parts, shape):
+        return np.zeros(shape)
+
+
+def test_a_downlink_that_sends_nothing_is_caught_by_the_lattice():
+    errors, closed = follow("decodes_to_zeros")
+    assert max(errors) < 0.025
+    assert closed == 0
 
 
 @pytest.mark.parametrize("direction", ["uplink", "downlink"])

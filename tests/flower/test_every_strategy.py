@@ -15,8 +15,8 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as flower
 
 import fedcomp
+from fedcomp._flower.records import to_arrays, to_record
 from fedcomp.testing import Federation
-from fedcomp_client.records import to_arrays, to_record
 from helpers import assert_same_model, normal, relative_error
 from lab import drift
 from legacy_lab import LegacyLab, as_parameters, serve

@@ -12,7 +12,7 @@ from flwr.app import Message
 from flwr.common import serde
 from flwr.serverapp.strategy import FedAvg
 
-from fedcomp_client import records
+from fedcomp._flower import records
 from helpers import assert_identical, assert_same_model, normal, relative_error
 from lab import FIRST, Lab, drift, exchange, messages, small_model
 

@@ -9,9 +9,9 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDic
 from flwr.clientapp import ClientApp
 
 import fedcomp
-from fedcomp._sync import publisher
+from fedcomp._flower import records
+from fedcomp._sync.downlink import publisher
 from fedcomp.testing import Federation
-from fedcomp_client import records
 from helpers import assert_identical, assert_same_model, normal, relative_error, tamper
 from lab import FIRST, Lab, drift, exchange, messages, small_model
 
@@ -78,10 +78,11 @@ def test_history_is_capped_and_a_client_older_than_it_gets_everything(monkeypatc
         exchange(grid, model, [0, 1] if step == 0 else [0])
     assert bytes_down(grid, model, [1]) == bytes_down(grid, model, [2])
     assert_same_model(lab.seen[1][-1], lab.seen[0][-1])
-    assert len(grid._courier._planner.channel("arrays").publisher._last.history) < 8
+    assert len(grid._run.session._channels["arrays"].publisher._last.history) < 8
 
 
 @pytest.mark.parametrize("fault", ["lost", "rolled back", "damaged", "foreign"])
+@pytest.mark.recovers
 def test_bad_client_state_is_mended_within_the_exchange(fault):
     lab = Lab()
     grid, contexts = lab.grid(), lab.federation.contexts
@@ -110,6 +111,7 @@ def test_bad_client_state_is_mended_within_the_exchange(fault):
     assert_same_model(lab.seen[1][-1], lab.seen[0][-1])
 
 
+@pytest.mark.recovers
 def test_a_timed_out_client_carries_on_and_its_late_reply_is_an_error(monkeypatch):
     lab = Lab()
     grid = lab.grid()
@@ -176,9 +178,10 @@ def edit(change):
             edit(lambda body: body[4][0].__setitem__(1, 0x3F80)),
             "did not give the version",
         ),
-        ("down", edit(lambda body: body.__setitem__(5, "homemade")), "fedcomp.register"),
+        ("down", edit(lambda body: body and body.__setitem__(5, "homemade")), "fedcomp.register"),
     ],
 )
+@pytest.mark.recovers
 def test_a_bad_payload_becomes_that_clients_error_reply(direction, change, cause):
     lab = Lab(mods=[altering(direction, change), fedcomp.compression_mod])
     replies = exchange(lab.grid(), small_model(), [0, 1])

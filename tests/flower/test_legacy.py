@@ -1,19 +1,22 @@
 """flwr.server.strategy, NumPyClient, ServerAppComponents and DefaultWorkflow."""
 
+import copy
 import logging
 import subprocess
 import sys
+import threading
+import tracemalloc
 
 import pytest
 from flwr.client.mod import fixedclipping_mod
 from flwr.server import strategy as legacy
 
 import fedcomp
-from fedcomp_client import records
-from fedcomp_simulations.launch import private_environment
+from fedcomp._flower import records
+from fedcomp_simulations.launch.superlink import private_environment
 from helpers import assert_same_model, relative_error
-from lab import drift, small_model
-from legacy_lab import LegacyLab, numbered
+from lab import FIRST, drift, small_model
+from legacy_lab import LegacyLab, numbered, serve
 
 EITHER_SERVER = pytest.mark.parametrize("workflow", [False, True], ids=["server", "workflow"])
 
@@ -43,6 +46,7 @@ def test_a_compressed_grid_serves_a_legacy_server_too(workflow):
 
 @EITHER_SERVER
 @pytest.mark.parametrize("kind", ["train", "evaluate"])
+@pytest.mark.recovers
 def test_lost_state_is_mended_before_the_strategy_aggregates(workflow, kind):
     asked = []
 
@@ -61,6 +65,7 @@ def test_lost_state_is_mended_before_the_strategy_aggregates(workflow, kind):
 
 
 @EITHER_SERVER
+@pytest.mark.recovers
 def test_a_node_without_the_mod_is_told_from_one_that_raises(workflow, caplog):
     def only_some(message, context, call_next):
         if context.node_config["partition-id"] == 0:
@@ -94,12 +99,87 @@ def test_a_damaged_result_becomes_a_failure():
     assert all("checksum" in str(failure) for (failure,) in lab.failures)
 
 
+@pytest.mark.recovers
 def test_a_mod_in_front_of_ours_gets_a_warning_and_plain_messages(caplog):
     lab = LegacyLab(mods=[fixedclipping_mod, fedcomp.compression_mod], raise_errors=False)
     private = legacy.DifferentialPrivacyClientSideFixedClipping(legacy.FedAvg(), 0, 0.1, 3)
     lab.run(private, 2, {})
     assert "List it first" in caplog.text
     assert_same_model(lab.seen[0][0], numbered(small_model().values()))
+
+
+@EITHER_SERVER
+def test_a_capped_node_still_gives_the_starting_model(workflow):
+    lab = LegacyLab()
+    for context in lab.federation.contexts.values():
+        context.node_config["fedcomp-max-upload-bytes"] = 3000
+    final = lab.run(legacy.FedAvg(), 1, {}, workflow=workflow)
+    assert relative_error(final["0"], small_model()["layer.weight"]) < 0.01
+    assert lab.strategy.traffic.bytes_up <= 3 * 3000
+
+
+def test_thirty_results_take_the_memory_of_a_few_models():
+    lab, inner = LegacyLab(nodes=30), legacy.FedAvg(fraction_evaluate=0)
+    strategy, peaks = fedcomp.CompressedStrategy(inner), []
+    aggregate = strategy.aggregate_fit
+
+    def measured(*arguments):
+        tracemalloc.start()
+        try:
+            return aggregate(*arguments)
+        finally:
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+
+    vars(strategy)["aggregate_fit"] = measured
+    serve(lab.federation, strategy, 2)
+    assert peaks[-1] < 15 * 4 * 50_200
+
+
+def test_results_act_as_lists_of_bytes():
+    class Editing(legacy.FedAvg):
+        def aggregate_fit(self, server_round, results, failures):
+            tensors = results[0][1].parameters.tensors
+            plain = list(tensors)
+            assert tensors == plain == tensors[:] == copy.deepcopy(tensors) == tensors.copy()
+            assert [b"", *plain] == [b""] + tensors  # noqa: RUF005
+            tensors[0] = tensors.pop()
+            assert (len(tensors), list(tensors)) == (1, plain[1:])
+            return results[0][1].parameters, {}
+
+    assert LegacyLab().run(Editing(fraction_evaluate=0), 1, {})["0"].shape == (200,)
+
+
+@pytest.mark.recovers
+def test_a_resend_has_the_rounds_timeout():
+    release, lab = threading.Event(), LegacyLab()
+    send, lifetimes = lab.federation.send_and_receive, []
+
+    def second_attempt_hangs(messages, timeout=None):
+        (meta,) = [message.metadata for message in messages]
+        if (meta.dst_node_id, meta.group_id) == (FIRST, "2"):
+            lifetimes.append(meta.ttl)
+            lab.federation.contexts[FIRST].state.clear()
+            assert len(lifetimes) == 1 or not release.wait(60)
+        return send(messages, timeout=timeout)
+
+    lab.federation.send_and_receive = second_attempt_hangs
+    try:
+        lab.run(legacy.FedAvg(fraction_evaluate=0), 2, {}, timeout=0.5)
+    finally:
+        release.set()
+    assert lifetimes == [0.5, 0.5]
+    assert [list(map(type, failures)) for failures in lab.failures] == [[], [TimeoutError]]
+
+
+@EITHER_SERVER
+@pytest.mark.parametrize("side", ["Client", "Server"])
+def test_a_privacy_wrapper_on_the_outside_is_refused_before_anyone_trains(side, workflow):
+    lab, wrapper = LegacyLab(), getattr(legacy, f"DifferentialPrivacy{side}SideFixedClipping")
+    strategy = wrapper(fedcomp.CompressedStrategy(legacy.FedAvg()), 1, 0.1, 3)
+    with pytest.raises(ValueError, match="Make CompressedStrategy the outermost"):
+        serve(lab.federation, strategy, 1, workflow=workflow)
+    assert not lab.seen
 
 
 def test_attributes_pass_through_both_ways():

@@ -8,8 +8,8 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as flower
 
 import fedcomp
+from fedcomp._flower import records
 from fedcomp._wire.envelope import Kind, unseal
-from fedcomp_client import records
 from helpers import assert_same_model, normal
 from lab import FIRST, Lab, small_model
 
@@ -78,6 +78,7 @@ def test_local_privacy_noise_is_added_before_compression_and_survives_it():
     assert lab.strategy.traffic.ratio > 5
 
 
+@pytest.mark.recovers
 def test_a_clipping_mod_in_front_of_ours_still_clips(caplog):
     lab = Lab(nodes=2, mods=[fixedclipping_mod, fedcomp.compression_mod], raise_errors=False)
     inner = flower.FedAvg(fraction_evaluate=0)

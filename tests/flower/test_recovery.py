@@ -15,9 +15,10 @@ from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
+from fedcomp._flower import records
+from fedcomp._sync import nodes
 from fedcomp.testing import Federation
-from fedcomp_client import records, spill, state
-from fedcomp_server import nodes
+from fedcomp_client import spill, storage
 from helpers import assert_same_model, normal
 from lab import FIRST, Lab, drift, exchange, messages, small_model
 from legacy_lab import LegacyLab
@@ -26,6 +27,7 @@ WEIGHT = "layer.weight"
 
 
 @pytest.mark.parametrize("options", bad_day.SETTINGS, ids=str)
+@pytest.mark.recovers
 def test_a_bad_day_gives_no_wrong_model_and_no_stall(options):
     counts = bad_day.simulate(250, options, seed=1)
     assert set(bad_day.FAULTS) <= set(counts)
@@ -85,7 +87,7 @@ def test_the_server_forgets_old_nodes_and_still_serves_them(monkeypatch):
     grid = lab.grid()
     for client in [*range(8), 0]:
         model = exchange(grid, model, [client])[client]
-    assert len(grid._courier._nodes) == 3
+    assert len(grid._run.session._nodes) == 3
     assert len(lab.seen[0]) == 2
 
 
@@ -99,7 +101,7 @@ def test_a_server_restarted_from_its_checkpoint_carries_on():
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(state, "_MOST_IN_CONTEXT", 10_000)
+    monkeypatch.setattr(storage, "_MOST_IN_CONTEXT", 10_000)
     monkeypatch.setenv("FEDCOMP_STATE_DIR", str(tmp_path / "state"))
     return tmp_path / "state"
 
@@ -131,6 +133,7 @@ def test_a_large_state_goes_to_one_private_file(folder):
 @pytest.mark.parametrize(
     "harm", [lambda p: p.unlink(), lambda p: p.write_bytes(p.read_bytes()[:-1])]
 )
+@pytest.mark.recovers
 def test_a_missing_or_damaged_file_is_mended_in_the_exchange(folder, harm):
     lab = Lab()
     grid = lab.grid()
@@ -140,6 +143,7 @@ def test_a_missing_or_damaged_file_is_mended_in_the_exchange(folder, harm):
     assert_same_model(lab.seen[0][-1], lab.seen[1][-1])
 
 
+@pytest.mark.recovers
 def test_a_failed_write_costs_only_a_whole_download(folder, monkeypatch, caplog):
     def full(*_):
         raise OSError("No space left on device")
@@ -177,6 +181,7 @@ def test_a_token_cannot_name_a_file_elsewhere(folder, tmp_path):
     assert (tmp_path / "other.state").read_bytes() == b"mine"
 
 
+@pytest.mark.recovers
 def test_an_apps_own_record_under_our_key_is_kept():
     lab = Lab()
     lab.federation.contexts[FIRST].state["fedcomp"] = MetricRecord({"mine": 1})
@@ -185,6 +190,7 @@ def test_an_apps_own_record_under_our_key_is_kept():
 
 
 @pytest.mark.parametrize("strict", [True, False], ids=["raises KeyError", "skips what is missing"])
+@pytest.mark.recovers
 def test_a_node_without_the_mod_is_found_however_it_loads_the_model(strict, caplog):
     app = ClientApp()
 
@@ -217,10 +223,11 @@ def test_an_app_that_fails_first_is_not_taken_for_one_without_the_mod(caplog):
     assert "lacks the mod" not in caplog.text
 
 
+@pytest.mark.recovers
 def test_a_newer_format_tells_the_client_to_upgrade():
     def from_the_future(message, context, call_next):
         body = bytearray(records.payloads(message.content)["arrays"][:-10])
-        body[4] = 2
+        body[4] = 3
         message.content["arrays"] = records.pack(
             bytes(body) + b"\xc4\x08" + xxhash.xxh3_64_digest(body)
         )

@@ -12,8 +12,8 @@ from flwr.serverapp.strategy import FedAvg
 from test_secure import SecureLab, stock
 
 import fedcomp
-from fedcomp_client.records import to_record
-from fedcomp_server import journal
+from fedcomp._flower.records import to_record
+from fedcomp._sync import journal
 from helpers import normal
 from lab import FIRST, Lab, drift, exchange, small_model
 from legacy_lab import LegacyLab
@@ -77,6 +77,7 @@ def test_bytes_go_to_the_right_round_client_and_layer(figures_of):
     assert figures["recoveries"] == []
 
 
+@pytest.mark.recovers
 def test_recoveries_are_listed(figures_of):
     def train(model, client, call):
         if (client, call) == (1, 2):

@@ -12,9 +12,9 @@ from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 import fedcomp
-from fedcomp._secure import vectors
-from fedcomp._secure.forecast import Forecast
-from fedcomp._secure.plan import read_masked, write_masked
+from fedcomp._sync.secagg import vectors
+from fedcomp._sync.secagg.forecast import Forecast
+from fedcomp._sync.secagg.plan import read_masked, write_masked
 from fedcomp._wire.envelope import Kind, unseal
 from helpers import assert_identical, normal, relative_error
 from lab import drift, small_model
@@ -130,7 +130,8 @@ def test_a_dropout_leaves_exactly_the_sum_of_the_others_integers(monkeypatch):
         ),
     )
     monkeypatch.setattr(
-        "fedcomp_server.secure.combine", lambda *args: summed.append(args) or combine(*args)
+        "fedcomp_server.secagg.workflow.combine",
+        lambda *args: summed.append(args) or combine(*args),
     )
     lab = SecureLab(nodes=4, mods=[at_stage(STAGES[2], drop_out), *MODS])
     lab.serve(fedcomp.CompressedSecAgg(stock()), 2)
@@ -200,6 +201,7 @@ def test_what_is_clipped_arrives_later_even_after_a_round_that_was_lost():
     np.testing.assert_allclose(abs(last), 0.102, rtol=1e-3)
 
 
+@pytest.mark.recovers
 def test_a_client_that_lost_its_model_is_mended_inside_the_protocol():
     forget = at_stage(STAGES[1], lambda reply, context: context.state.pop("fedcomp") and reply)
     lab = SecureLab(mods=[forget, *MODS])
@@ -241,6 +243,7 @@ def test_an_unfit_client_is_a_dropout(train, mods, cause):
     assert_right_sums(lab)
 
 
+@pytest.mark.recovers
 def test_secure_mod_works_alone_and_for_a_stock_server():
     for mods, workflow in ([fedcomp.secure_mod], finest()), (MODS, stock()):
         lab = SecureLab(mods=mods)

@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
-from flwr.serverapp.strategy import FedAvg
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg, FedMedian
 
 import fedcomp
-from fedcomp._sync import traits
-from fedcomp_client import records
-from helpers import normal, relative_error
-from lab import FIRST, Lab, drift, exchange, small_model
+from fedcomp._flower import records
+from fedcomp._sync import tensor_roles
+from fedcomp.testing import Federation
+from helpers import assert_same_model, normal, relative_error
+from lab import FIRST, Lab, drift, exchange, messages, small_model
 
 WEIGHT = "layer.weight"
 CAP_KEY = "fedcomp-max-upload-bytes"
@@ -130,7 +133,7 @@ def test_only_a_random_start_is_sent_roughly():
     ],
 )
 def test_random_starts_are_told_from_trained_weights(x, is_drawn):
-    assert bool(traits.untrained({"w": x})) == is_drawn
+    assert bool(tensor_roles.untrained({"w": x})) == is_drawn
 
 
 @pytest.mark.parametrize(
@@ -229,6 +232,7 @@ def test_a_cap_that_cannot_be_met_gives_an_error_reply(options, cap, cause):
     assert list(replies[1]) == list(small_model())
 
 
+@pytest.mark.recovers
 def test_under_a_cap_a_node_without_the_mod_is_not_served_plain():
     lab = Lab(mods=[], raise_errors=False)
     replies = exchange(lab.grid(max_upload_bytes=9000), small_model(), [0])
@@ -245,3 +249,31 @@ def test_retries_under_a_cap_add_the_residual_once():
         sent += exchange(grid, model, [0])[0][WEIGHT] - model[WEIGHT]
         made += lab.replied[0][call][WEIGHT] - model[WEIGHT]
     assert relative_error(sent, made) < 0.004
+
+
+def test_a_strategy_that_needs_a_fine_uplink_is_named_when_the_ratio_is_missed(caplog):
+    lab = Lab()
+    lab.run(small_model(), 4, FedMedian(fraction_evaluate=0), ratio=100)
+    assert 3.5 < late_bits(lab)[0] < 4.5
+    assert "because FedMedian does not average" in caplog.text
+    assert "a fixed uplink" not in caplog.text
+
+
+def test_a_model_for_each_client_counts_as_one_round():
+    grid = Lab(nodes=8).grid()
+    for _ in range(6):
+        models = [{WEIGHT: normal(40, 40, seed=client)} for client in range(8)]
+        grid.send_and_receive([messages(model, [i])[0] for i, model in enumerate(models)])
+    assert grid._run.session._channels["arrays"].controller.rounds == 5
+
+
+@pytest.mark.parametrize("kind", ["evaluate", "query"])
+@pytest.mark.parametrize("cap", [40, "slow"])
+def test_a_nodes_cap_is_for_training_replies_only(kind, cap):
+    app = ClientApp(mods=[fedcomp.compression_mod])
+    content = RecordDict({"arrays": records.to_record(small_model())})
+    getattr(app, kind)()(lambda message, _: Message(content, reply_to=message))
+    federation = Federation(app, 1)
+    federation.contexts[FIRST].node_config[CAP_KEY] = cap
+    reply = exchange(fedcomp.CompressedGrid(federation), small_model(), [0], kind)[0]
+    assert_same_model(reply, small_model())

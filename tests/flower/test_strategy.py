@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import strategy as flower
 
 import fedcomp
-from fedcomp_client import records
+from fedcomp._flower import records
 from helpers import assert_same_model, relative_error
 from lab import Lab, small_model
 
@@ -76,12 +76,11 @@ def test_feedback_state_lives_in_each_nodes_context():
 )
 def test_no_downlink_drifts(downlink):
     lab = Lab(nodes=2)
-    lab.run(small_model(), 60, uplink="raw", downlink=downlink)
-    gaps = [
-        np.std(seen[WEIGHT] - exact[WEIGHT])
-        for seen, exact in zip(lab.seen[0], lab.models, strict=False)
-    ]
-    assert max(gaps[40:]) < 1.2 * max(gaps[10:30]) < 0.015
+    lab.run({WEIGHT: small_model()[WEIGHT][:60]}, 45, uplink="raw", downlink=downlink)
+    seen, exact = ([model[WEIGHT] for model in run[:45]] for run in (lab.seen[0], lab.models))
+    gaps = np.std(np.subtract(seen, exact), axis=(1, 2))
+    assert max(gaps[30:]) < 1.2 * max(gaps[10:25]) < 0.015
+    assert np.diff(seen, axis=0).any(axis=(1, 2)).all(), "only a fallback moved the model"
     assert_same_model(lab.seen[0][-1], lab.seen[1][-1])
 
 
@@ -152,6 +151,7 @@ def test_a_client_with_the_mod_works_against_a_plain_server():
     assert_same_model(lab.seen[0][0], small_model())
 
 
+@pytest.mark.recovers
 def test_a_client_without_the_mod_is_served_plain_with_one_warning(caplog):
     def only_some(message, context, call_next):
         if context.node_config["partition-id"] == 0:

@@ -9,8 +9,8 @@ from flwr.serverapp.strategy import FedAdam, FedAvg
 from torch import nn
 
 import fedcomp
+from fedcomp._flower.records import to_arrays
 from fedcomp.testing import Federation
-from fedcomp_client.records import to_arrays
 from helpers import assert_same_model, normal, relative_error
 from lab import one_example
 

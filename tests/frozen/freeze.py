@@ -71,7 +71,7 @@ def freeze_large(spec):
 
 def freeze_exchanges(name):
     """Record three rounds of one client: the state before, both messages and what they gave."""
-    from fedcomp_client import records
+    from fedcomp._flower import records
     from lab import Lab, drift, exchange
 
     rounds = []

@@ -4,14 +4,23 @@ import json
 from base64 import b64decode
 
 import pytest
+from flwr.app import ConfigRecord, Context, RecordDict
 from freeze import EXCHANGES, LARGE, LARGE_SPECS, PAYLOADS, SETTINGS, digest
 
 import fedcomp
-from fedcomp._sync.download import read_download
+from fedcomp._compressors.context import Slot
+from fedcomp._sync.client import ClientSession, Missed, Resumed
+from fedcomp._sync.client_state import Shelf
+from fedcomp._sync.downlink.message import QUESTION, read_download, read_miss
 from fedcomp._sync.proposals import Ask, read_proposal
-from fedcomp._sync.upload import Upload
+from fedcomp._sync.secagg.plan import read_masked, read_plan
+from fedcomp._sync.uplink.message import Upload
+from fedcomp_client import spill
+from fedcomp_client.storage import state_of
 from helpers import SPECS
 
+# Commit 50161f0 wrote these messages and states, and its readers gave the values beside them.
+MESSAGES = json.loads(EXCHANGES.with_name("messages-v1.json").read_text())
 FROZEN = json.loads(PAYLOADS.read_text()) | json.loads(LARGE.read_text())
 
 
@@ -20,25 +29,21 @@ def test_payloads(spec):
     assert digest(fedcomp.decode(b64decode(FROZEN[spec]["payload"]))) == FROZEN[spec]["decoded"]
 
 
+def state_with(stored):
+    return state_of(Context(1, 101, {}, RecordDict({"fedcomp": ConfigRecord(stored)}), {}))
+
+
 @pytest.mark.parametrize("name", SETTINGS)
 def test_exchanges_and_state(name):
-    from flwr.app import ConfigRecord, Context, RecordDict
-
-    from fedcomp_client import state
-
     for frozen in json.loads(EXCHANGES.read_text())[name]:
-        saved = (
-            {"fedcomp": ConfigRecord({"arrays": b64decode(frozen["state"])})}
-            if frozen["state"]
-            else {}
-        )
-        memory = state.load(Context(1, 101, {}, RecordDict(saved), {}), "arrays")
+        saved = {"arrays": b64decode(frozen["state"])} if frozen["state"] else {}
+        memory = state_with(saved).load(Shelf.MODELS, "arrays")
         assert bool(memory.residuals) == (name == "chained" and bool(saved))
         download = read_download(b64decode(frozen["download"]), memory.version)
         if "exact" not in frozen:  # An exchange that only settles the grid.
             proposal = read_proposal(b64decode(frozen["upload"]), download.version)
             assert proposal.norm > 0
-            assert bool(proposal.masks) == (download.terms.stage.ask == Ask.MASKS)
+            assert bool(proposal.masks) == (download.request.stage.ask == Ask.MASKS)
             continue
         assert digest({n: held.values() for n, held in download.version.items()}) == frozen["seen"]
         exact = fedcomp.decode(b64decode(frozen["exact"]))
@@ -46,28 +51,65 @@ def test_exchanges_and_state(name):
             b64decode(frozen["upload"]),
             exact,
             download.version,
-            fedcomp.from_spec(download.terms.uplink),
+            fedcomp.from_spec(download.request.uplink),
         )
         assert digest({n: upload.decode(n) for n in upload.layout}) == frozen["reply"]
 
 
-MESSAGES = json.loads(EXCHANGES.with_name("messages-v1.json").read_text())
-
-
 def test_a_question_and_the_miss_that_answers_it():
-    from fedcomp._sync.download import QUESTION, read_miss
-
     frozen = MESSAGES["question"]
     assert b64decode(frozen["question"]) == QUESTION
-    held = read_miss(b64decode(frozen["miss"]))[0]["arrays"]
-    assert held.digest.hex() == frozen["digest"]
-    assert sorted(name.hex() for name in held.checkpoint) == frozen["checkpoint"]
+    miss = read_miss(b64decode(frozen["miss"]))
+    assert miss.reads == 1
+    assert (
+        sorted(name.hex() for name in miss.inventories["arrays"].checkpoint) == frozen["checkpoint"]
+    )
+    session = ClientSession(state_with({"arrays": b64decode(frozen["state"])}), 101)
+    answer = session.receive({"arrays": QUESTION})
+    assert isinstance(answer, Missed)
+    for found in miss, read_miss(answer.payload):
+        assert found.inventories["arrays"].digest.hex() == frozen["digest"]
+
+
+STATES = {name: case["stored"] for name, case in MESSAGES["states"].items()}
+STATES["secagg"] = MESSAGES["secagg"][-1]["stored"]
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+@pytest.mark.parametrize("name", STATES)
+def test_stored_state_opens_whole_and_is_whole_when_saved_again(name, in_files):
+    stored = {key: b64decode(entry["data"]) for key, entry in STATES[name].items()}
+    state = state_with({k: spill.write(x, None) for k, x in stored.items()} if in_files else stored)
+    for key, entry in STATES[name].items():
+        place = Shelf.MODELS, key
+        if "\0" in key:
+            place = (
+                (Shelf.SECAGG, "parameters")
+                if name == "secagg"
+                else (Shelf.PENDING_REPLIES, "arrays")
+            )
+        for _ in range(2):
+            memory = state.load(*place)
+            assert digest({n: x.values() for n, x in memory.version.items()}) == entry["model"]
+            assert {
+                (nonce, slot): digest({"": x})
+                for nonce, residuals in memory.residuals.items()
+                for slot, x in residuals.items()
+            } == {(nonce, Slot(n, role)): x for nonce, n, role, x in entry["residuals"]}
+            state.save(*place, memory)
+
+
+def test_a_client_that_is_upgraded_while_it_holds_a_reply_goes_on_with_it():
+    frozen = MESSAGES["states"]["pending"]
+    state = state_with({key: b64decode(entry["data"]) for key, entry in frozen["stored"].items()})
+    resumed = ClientSession(state, 101).receive({"arrays": b64decode(frozen["download"])})
+    assert isinstance(resumed, Resumed)
+    (held,) = [entry["model"] for key, entry in frozen["stored"].items() if key != "arrays"]
+    assert digest({name: x.values() for name, x in resumed.reply["arrays"].items()}) == held
 
 
 @pytest.mark.parametrize("frozen", MESSAGES["secagg"], ids=["wide", "narrow"])
 def test_plans_and_masked_vectors(frozen):
-    from fedcomp._secure.plan import read_masked, read_plan
-
     plan, received = read_plan(b64decode(frozen["plan"]), frozen["sizes"])
     terms = [str(plan.uplink), plan.round, plan.cohort, plan.unit, plan.is_wide, plan.norms]
     assert [*terms, received] == frozen["terms"]

@@ -17,26 +17,29 @@ with (
     else contextlib.nullcontext()
 ):
     import fedcomp
-    from fedcomp._compressors.accord import Proposal
-    from fedcomp._compressors.job import Job
-    from fedcomp._secure import plan
-    from fedcomp._sync import download, proposals, upload
-    from fedcomp._sync.checkpoints import Checkpoint
-    from fedcomp._sync.policy import Aim
-    from fedcomp._sync.publisher import Publisher
+    from fedcomp._compressors.context import EncodeContext
+    from fedcomp._compressors.shared_norm import Proposal
+    from fedcomp._rate.controller import DownlinkTarget
+    from fedcomp._sync import proposals
+    from fedcomp._sync.downlink import message as download
+    from fedcomp._sync.downlink.checkpoints import Checkpoint
+    from fedcomp._sync.downlink.publisher import Publisher
+    from fedcomp._sync.secagg import plan
+    from fedcomp._sync.uplink import message as upload
     from fedcomp._wire.envelope import Kind
+    from fedcomp._wire.versions import VERSION
 
 import msgpack
 import numpy as np
 import xxhash
 
-from fedcomp_kernels import matrixcoder, tablecoder
+from fedcomp_kernels.coders import matrixcoder, tablecoder
 from helpers import SPECS, normal, suited
 
 MODEL = {"w": normal(9, 17), "running_var": np.exp(normal(20)), "n": np.arange(3)}
 MOVED = {name: x + (1 if name == "n" else x / 50) for name, x in MODEL.items()}
 UPLINK = fedcomp.from_spec("entropy(3)")
-FIRST = Publisher().publish(MODEL, Aim(2, 1, min_bytes=0))
+FIRST = Publisher().publish(MODEL, DownlinkTarget(2, 1, min_bytes=0))
 ROOM = 2**16
 SIZES = {name: x.size for name, x in MODEL.items()}
 PLAN = plan.Plan(
@@ -105,19 +108,25 @@ def seeds():
     payloads.append(fedcomp.encode({"w": normal(20, 2) @ normal(2, 30)}, "lowrank(2)"))
     for compressor in None, fedcomp.from_spec("topk(0.5)"), fedcomp.from_spec("raw"):
         publisher = Publisher(compressor)
-        first = publisher.publish(MODEL, Aim(2, 1, min_bytes=0))
-        second = publisher.publish(MOVED, Aim(2, 1, min_bytes=0))
+        first = publisher.publish(MODEL, DownlinkTarget(2, 1, min_bytes=0))
+        second = publisher.publish(MOVED, DownlinkTarget(2, 1, min_bytes=0))
         for held in {None, first.digest} & {None, FIRST.digest}:
-            terms = download.Terms("entropy", 7, 100, 3)
-            payloads.append(download.write_download(second, download.Holding(held), terms)[0])
-    payloads.append(upload.write_upload(MOVED, FIRST.version, UPLINK, Job(0)))
+            terms = download.UploadRequest("entropy", 7, 100, 3)
+            payloads.append(
+                download.write_download(second, download.ClientInventory(held), terms, VERSION)[0]
+            )
+    payloads.append(upload.write_upload(MOVED, FIRST.version, UPLINK, EncodeContext(0), VERSION))
     payloads.append(download.write_miss({"a": bytes(8)}, Checkpoint(lambda: MODEL), "why"))
     payloads.append(proposals.write_proposal(Proposal(2, {("w", 99): np.arange(99) % 3})))
     terms = terms._replace(stage=proposals.Stage(2, True, 4, 5, payloads[-1]))
-    payloads.append(download.write_download(FIRST, download.Holding(FIRST.digest), terms)[0])
+    payloads.append(
+        download.write_download(FIRST, download.ClientInventory(FIRST.digest), terms, VERSION)[0]
+    )
     payloads.append(plan.write_plan(PLAN, 1))
     payloads.append(plan.write_masked([np.arange(count) for count in (1, *PLAN.counts)], PLAN))
-    yield from (data[5:-10] for data in payloads)
+    yield from (
+        msgpack.packb((x := msgpack.unpackb(data))[2]) + msgpack.packb(x[3]) for data in payloads
+    )
     integers = np.rint(normal(120, scale=3)).astype(np.int32)
     at = np.flatnonzero(integers)
     for coded in tablecoder.encode(at, integers[at]), matrixcoder.encode(integers, 12):

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedcomp
+from fedcomp._flower import records
 from fedcomp._wire.envelope import Kind, seal
-from fedcomp_client import records
 from helpers import normal, tamper
 from lab import Lab, exchange, small_model
 

@@ -152,10 +152,10 @@ def test_sparse_rounding_in_segments(run, seed, monkeypatch):
 def test_gathering(run):
     xs = operands()
     for x, whole in zip(xs, run("gather", xs, [None] * len(xs)), strict=True):
-        assert_same(whole, reference.solid(x))
+        assert_same(whole, reference.materialize(x))
     runs = [np.array([7, 0]) if len(x) > 2000 else None for x in xs]
     for x, chosen, sample in zip(xs, runs, run("gather", xs, runs), strict=True):
-        whole = reference.solid(x)
+        whole = reference.materialize(x)
         assert_same(
             sample, whole if chosen is None else np.append(whole[7 * RUN : 8 * RUN], whole[:RUN])
         )
@@ -200,12 +200,12 @@ def test_largest_by_threshold(run, kind):
     np.testing.assert_array_equal(run("largest", x, 2600), reference.largest(x, 2600))
 
 
-def test_surveys(run):
+def test_magnitude_stats(run):
     xs = [*operands(), awkward(700)]
-    for x, (peak, mass) in zip(xs, run("survey_all", xs), strict=True):
-        assert (peak, pytest.approx(mass, rel=1e-4)) == reference.survey(x)
+    for x, (peak, mass) in zip(xs, run("magnitude_stats_all", xs), strict=True):
+        assert (peak, pytest.approx(mass, rel=1e-4)) == reference.magnitude_stats(x)
     spoilt = [np.insert(awkward(300), 150, bad) for bad in (np.nan, -np.nan, -np.inf)]
-    assert not np.isfinite([survey.peak for survey in run("survey_all", spoilt)]).any()
+    assert not np.isfinite([stats.peak for stats in run("magnitude_stats_all", spoilt)]).any()
 
 
 def test_short_buffers_are_refused(run):
@@ -234,7 +234,7 @@ def test_triton_reaches_the_last_index_and_past_four_gigabytes():
 
     x = torch.zeros(2**31 - 1, device="cuda")
     x[-1] = 63
-    assert gpu.survey_all([x]) == [(63, 63)]
+    assert gpu.magnitude_stats_all([x]) == [(63, 63)]
     assert gpu.unpack_dequantize(*gpu.quantize_pack(x, 7, 128, 1), 7, 128, len(x)).equal(x)
     assert [part[-1] for part in list(gpu.round_segments([x], [1], [1], 2**22))[-1][1]()] == [
         2**22 - 2,

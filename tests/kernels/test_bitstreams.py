@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from scipy.linalg import hadamard
 
-from fedcomp_kernels import bitstreams, reference, rotation
+from fedcomp_kernels import reference
+from fedcomp_kernels.coders import bitstreams
+from fedcomp_kernels.cpu import rotation
 from helpers import normal
 
 

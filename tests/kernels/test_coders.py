@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedcomp_kernels import rangecoder, tablecoder
+from fedcomp_kernels.coders import rangecoder, tablecoder
 
 NON_ZERO = st.integers(-(2**63), 2**63 - 1).filter(bool)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fedcomp
-from fedcomp import _batches
+from fedcomp._arrays import batches as _batches
 from helpers import BUILT_IN, is_signed, normal, suited
 
 SPECS = [

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fedcomp_simulations import deploy
+from fedcomp_simulations.launch import deploy
 
 APP = Path(__file__).parents[2] / "simulations" / "traffic-app"
 

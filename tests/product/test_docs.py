@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fedcomp_simulations import methods_table
-from fedcomp_simulations.digits import Digits
-from fedcomp_simulations.workload import Schedule
+from fedcomp_simulations.benchmarks import methods_table
+from fedcomp_simulations.workloads.digits import Digits
+from fedcomp_simulations.workloads.workload import Schedule
 from helpers import BUILT_IN
 
 ROOT = Path(__file__).parents[2]

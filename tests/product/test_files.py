@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 import fedcomp
-from fedcomp._files.read import read
+from fedcomp._cli.files.read import read
 from fedcomp._wire.envelope import Kind, seal
 from helpers import BUILT_IN, normal
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -55,5 +56,6 @@ def test_kernels_work_where_no_cache_can_be_written(tmp_path):
 
 def test_every_public_name_resolves():
     assert all(getattr(fedcomp, name).__doc__ for name in dir(fedcomp))
+    assert fedcomp.__version__ == metadata.version("fedcomp")
     with pytest.raises(AttributeError, match="no attribute 'nothing'"):
         _ = fedcomp.nothing

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from fedcomp._cli import main
-from fedcomp_simulations import catalog, fashion, fashion_data
-from fedcomp_simulations.workload import Schedule, dirichlet_split
+from fedcomp_simulations.workloads import catalog, fashion, fashion_data
+from fedcomp_simulations.workloads.workload import Schedule, dirichlet_split
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._tensors import Array
-from ..._wire.fields import PayloadError, expect_bytes, expect_list, read_array, write_array
+from fedcomp._arrays.tensors import Array
+from fedcomp._wire.fields import PayloadError, expect_bytes, expect_list, read_array, write_array
+
 from .levels import Levels
 
 CODERS = "fixed", "split", "elias", "four-mode"
@@ -26,7 +27,7 @@ def check(coder: str, levels: Levels) -> None:
 
 
 def write(coder: str, codes: Array, levels: Levels) -> list[bytes]:
-    from fedcomp_kernels import bitstreams
+    from fedcomp_kernels.coders import bitstreams
 
     if coder == "fixed":
         return [bitstreams.pack(codes, (len(levels) - 1).bit_length()).tobytes()]
@@ -46,7 +47,7 @@ def write(coder: str, codes: Array, levels: Levels) -> list[bytes]:
 
 
 def read(coder: str, parts: list[Any], levels: Levels, count: int) -> Array:
-    from fedcomp_kernels import bitstreams
+    from fedcomp_kernels.coders import bitstreams
 
     expect_list(parts, 1 if coder in ("fixed", "elias") else 2, "the streams of codes")
     streams = [np.frombuffer(expect_bytes(part, "the codes"), np.uint8) for part in parts]

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._tensors import Array
+from fedcomp._arrays.tensors import Array
 
 _DECIMAL = Context(prec=30)
 _EXPONENT_BITS = {2: 1, 3: 2, 4: 2, 5: 3, 6: 3, 7: 4, 8: 4}

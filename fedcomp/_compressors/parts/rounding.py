@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from fedcomp._arrays.tensors import Array
 from fedcomp_kernels import noise, parallel
 
-from ..._tensors import Array
 from .levels import Levels
 from .scales import divide
 
 RULES = "stochastic", "nearest", "up", "down", "truncate", "sr1", "sr2"
-# Codes are always packed, so the published "real" forms are the plain ones.
+# Codes are always packed, so the published "real" tensor_specs are the plain ones.
 ALIASES = {"sr": "stochastic", "real-sr": "stochastic", "real-nearest": "nearest"}
 LEAST_CODE = {"sr1": 1, "sr2": 2}
 

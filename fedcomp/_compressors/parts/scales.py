@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._tensors import Array, Shape
+from fedcomp._arrays.tensors import Array, Shape
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 
-from ... import _tensors as tensors
-from ..._tensors import Tensor
-from ..._wire.steps import finest_step
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Tensor
+from fedcomp._wire.steps import finest_step
 
 
 def coarseness(bits: float) -> float:

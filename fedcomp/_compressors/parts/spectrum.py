@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._tensors import Array
+from fedcomp._arrays.tensors import Array
 
 MOST_RANK = 512
 # Beyond this, a sketch is faster than the eigenvectors of the Gram matrix.

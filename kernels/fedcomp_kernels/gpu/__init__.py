@@ -5,7 +5,7 @@ multiply-add is off, because either shortcut would change codes. The functions t
 operands launch once for each dtype among them, and wait for the device once for each too.
 """
 
-from .batch import gather, survey_all
+from .batch import gather, magnitude_stats_all
 from .dense import pack_bits, quantize_all, quantize_pack, unpack_bits, unpack_dequantize
 from .sparse import largest, round_segments
 from .transfer import fetch, place
@@ -14,12 +14,12 @@ __all__ = [
     "fetch",
     "gather",
     "largest",
+    "magnitude_stats_all",
     "pack_bits",
     "place",
     "quantize_all",
     "quantize_pack",
     "round_segments",
-    "survey_all",
     "unpack_bits",
     "unpack_dequantize",
 ]

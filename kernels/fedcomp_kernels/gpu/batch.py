@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from ..operands import RUN, Difference, Survey
-from ..reference import LARGEST_HALF
+from fedcomp_kernels.operands import RUN, Difference, MagnitudeStats
+from fedcomp_kernels.reference import LARGEST_HALF
+
 from .common import BLOCK, launch, signed_keys
 from .transfer import download
 
@@ -62,15 +63,23 @@ def batches(operands: Sequence[Any]) -> Iterator[Batch]:
     return (Batch(operands, members) for members in kinds.values())
 
 
-def survey_all(operands: Sequence[Any]) -> list[Survey]:
-    results: dict[int, Survey] = {}
+def magnitude_stats_all(operands: Sequence[Any]) -> list[MagnitudeStats]:
+    results: dict[int, MagnitudeStats] = {}
     for batch in batches(operands):
         blocks, _ = batch.blocks(4 * BLOCK)
         out = torch.zeros(len(batch.members), 2, device=batch.device)
         arguments = batch.table(), blocks, out.view(torch.int32), out
-        launch(_survey, len(blocks), batch.device, *arguments, **batch.constants, BLOCK=4 * BLOCK)
+        launch(
+            _magnitude_stats,
+            len(blocks),
+            batch.device,
+            *arguments,
+            **batch.constants,
+            BLOCK=4 * BLOCK,
+        )
         results |= {
-            i: Survey(*row) for i, row in zip(batch.members, download(out).tolist(), strict=True)
+            i: MagnitudeStats(*row)
+            for i, row in zip(batch.members, download(out).tolist(), strict=True)
         }
     return [results[i] for i in range(len(operands))]
 
@@ -172,7 +181,7 @@ def read(
 
 
 @triton.jit
-def _survey(
+def _magnitude_stats(
     table: tl.tensor,
     blocks: tl.tensor,
     peaks: tl.tensor,

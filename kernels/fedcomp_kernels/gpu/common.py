@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import noise
+from fedcomp_kernels import noise
 
 _STRIDE = tl.constexpr(noise.STRIDE)
 _FIRST_MULTIPLIER = tl.constexpr(noise.FIRST_MULTIPLIER)

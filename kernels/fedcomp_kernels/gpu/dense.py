@@ -9,8 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import reference
-from ..reference import Bytes, Floats, packed_size, top_level
+from fedcomp_kernels import reference
+from fedcomp_kernels.reference import Bytes, Floats, packed_size, top_level
+
 from .batch import batches, field, locate, read
 from .common import BLOCK, launch, round_randomly, signed_keys, uniform
 from .transfer import download

@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..operands import Segment
+from fedcomp_kernels.operands import Segment
+
 from .batch import batches, field, locate, read
 from .common import BLOCK, launch, round_randomly, uniform
 from .transfer import download

@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedcomp._files.write import replacing
+from fedcomp._output import replacing
+from fedcomp_server.grid import CompressedGrid
+from fedcomp_server.secagg.workflow import CompressedSecAgg
+from fedcomp_server.strategy import CompressedStrategy
 
-from ..grid import CompressedGrid
-from ..secure import CompressedSecAgg
-from ..strategy import CompressedStrategy
 from .figures import gather
 
 
@@ -41,11 +41,11 @@ def write_report(
         raise ValueError(f"a report's name must end in .html or .json, unlike {path}")
     if not all(isinstance(r, int) and isinstance(m, Mapping) for r, m in (metrics or {}).items()):
         raise TypeError('metrics maps each round to its metrics, as in {1: {"accuracy": 0.8}}')
-    figures = gather(run._ledger, str(run._settings), metrics or {})
+    figures = gather(run._run, metrics or {})  # noqa: SLF001
     if suffix == ".json":
         text = json.dumps(figures, indent=1, allow_nan=False)
     else:
-        from .page import render  # matplotlib is slow to import.
+        from .page import render
 
         text = render(figures)
     with replacing(path) as partial:

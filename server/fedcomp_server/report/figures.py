@@ -7,17 +7,16 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from fedcomp._compressors.entropy import Entropy
-from fedcomp._sync.traffic import Traffic
-
-from ..journal import Steps
-from ..ledger import Ledger
-from ..metrics import Metrics
+from fedcomp._rate.traffic import Traffic
+from fedcomp._sync.journal import Steps
+from fedcomp_server.metrics import Metrics
+from fedcomp_server.run import Run
 
 Figures: TypeAlias = dict[str, Any]
 
 
-def gather(ledger: Ledger, settings: str, more: Mapping[int, Mapping[str, float]]) -> Figures:
-    traffic, journal, given = ledger.traffic, ledger.journal, Metrics()
+def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
+    traffic, journal, given = run.ledger.traffic, run.ledger.journal, Metrics()
     for server_round, metrics in more.items():
         given.note("given", server_round, metrics)
     spent = [0, *itertools.accumulate(r.bytes_up + r.bytes_down for r in traffic.rounds)]
@@ -28,7 +27,7 @@ def gather(ledger: Ledger, settings: str, more: Mapping[int, Mapping[str, float]
     ]
     return {
         "version": 1,
-        "settings": settings,
+        "settings": str(run.session.config),
         "total": _traffic(traffic),
         "rounds": [
             {"round": i + 1, **_traffic(tally), "steps": _steps(journal.steps.get(i, {}))}
@@ -48,7 +47,7 @@ def gather(ledger: Ledger, settings: str, more: Mapping[int, Mapping[str, float]
         "recoveries": [{**event._asdict(), "node": str(event.node)} for event in journal.events],
         "metrics": [
             {"source": source, "name": name, "points": _points(values, spent)}
-            for (source, name), values in (given.series | journal.metrics.series).items()
+            for (source, name), values in (given.series | run.metrics.series).items()
         ],
     }
 

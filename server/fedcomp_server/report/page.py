@@ -4,7 +4,7 @@ import base64
 import html
 from collections.abc import Iterable, Iterator, Sequence
 
-from fedcomp._words import format_bytes, printable
+from fedcomp._formatting import format_bytes, printable
 
 from .charts import DOWN, OTHER, UP, chart
 from .figures import Figures
@@ -23,14 +23,14 @@ _HEAD = f"""<!doctype html>
 body {{ font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
   max-width: 62rem; margin: 2rem auto; padding: 0 1rem }}
 h1 {{ line-height: 1.2; margin-bottom: .3rem }}
-h2 {{ margin: 2.2rem 0 .4rem; border-bottom: 1px solid #d8dde4 }}
+h2 {{ margin: 2.2rem 0 .4rem; border-bottom: 1px materialize #d8dde4 }}
 p, figcaption, td {{ overflow-wrap: anywhere }}
 .charts {{ display: grid; gap: 1rem;
   grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)) }}
 figure {{ margin: 0 }} figcaption {{ font-weight: 600 }} img {{ width: 100% }}
 .scroll {{ overflow-x: auto }}
 table {{ border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }}
-th, td {{ text-align: left; padding: .2rem .6rem; border-bottom: 1px solid #eceff3 }}
+th, td {{ text-align: left; padding: .2rem .6rem; border-bottom: 1px materialize #eceff3 }}
 td {{ min-width: 6rem }}
 .n {{ text-align: right; white-space: nowrap; min-width: 0 }}
 summary {{ cursor: pointer; margin: .5rem 0; color: {UP} }}

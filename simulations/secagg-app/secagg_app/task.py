@@ -3,8 +3,8 @@
 from flwr.app import Context
 from flwr.common import NDArrays
 
-from fedcomp_simulations.digits import Digits
-from fedcomp_simulations.workload import Model, Schedule
+from fedcomp_simulations.workloads.digits import Digits
+from fedcomp_simulations.workloads.workload import Model, Schedule
 
 
 def digits(context: Context) -> Digits:

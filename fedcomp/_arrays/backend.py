@@ -1,0 +1,76 @@
+"""What fedcomp asks of a kernel back end. ``fedcomp_kernels.reference`` defines the answers.
+
+Each back end is a module. It is imported on first use, because Numba and Triton are slow to load.
+Operands are flat arrays or Differences, and an ``Any`` result is an array beside its operand.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcomp_kernels.operands import MagnitudeStats, Segment
+from fedcomp_kernels.reference import Bytes, Floats
+
+
+class Backend(Protocol):
+    """The kernels that both the CPU and the GPU have."""
+
+    def magnitude_stats_all(self, operands: Sequence[Any], /) -> list[MagnitudeStats]: ...
+
+    def gather(
+        self, operands: Sequence[Any], runs: Sequence[NDArray[np.int64] | None], /
+    ) -> Sequence[Any]: ...
+
+    def round_segments(
+        self,
+        operands: Sequence[Any],
+        factors: Sequence[float],
+        seeds: Sequence[int | None],
+        length: int,
+        /,
+    ) -> Iterator[Segment]: ...
+
+    def quantize_all(
+        self,
+        operands: Sequence[Any],
+        bits: int,
+        group: int,
+        seeds: Sequence[int | None],
+        table: Floats | None,
+        scales: Sequence[float],
+        /,
+    ) -> list[tuple[Bytes, Floats]]: ...
+
+    def unpack_dequantize(
+        self, data: Any, scales: Any, bits: int, group: int, count: int, table: Floats | None, /
+    ) -> Any: ...
+
+    def pack_bits(self, x: Any, /) -> Any: ...
+
+    def largest(self, x: Any, k: int, /) -> Any: ...
+
+
+class CpuBackend(Backend, Protocol):
+    def round_sparse(
+        self, x: Any, factor: float, seed: int | None, /
+    ) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
+
+
+class GpuBackend(Backend, Protocol):
+    def fetch(self, tensors: Sequence[Any], /) -> list[Bytes]: ...
+
+    def place(self, arrays: Sequence[NDArray[Any]], device: Any, /) -> Sequence[Any]: ...
+
+
+def cpu() -> CpuBackend:
+    from fedcomp_kernels import cpu
+
+    return cpu
+
+
+def gpu() -> GpuBackend:
+    from fedcomp_kernels import gpu
+
+    return gpu

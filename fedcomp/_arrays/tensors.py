@@ -1,0 +1,251 @@
+"""The arrays that fedcomp accepts, and the few operations needed on both NumPy and CUDA ones.
+
+A ``Tensor`` is a contiguous native-endian ndarray, a torch tensor on a GPU, or a Difference in
+either place. torch is never imported here: whoever holds a torch tensor has imported it already.
+"""
+
+import functools
+import importlib.util
+import io
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcomp_kernels.operands import Difference, MagnitudeStats
+from fedcomp_kernels.reference import LARGEST_HALF
+
+from . import backend
+from .backend import Backend
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+Tensor: TypeAlias = Any
+Model: TypeAlias = Mapping[str, Tensor]
+
+FLOAT32 = np.dtype(np.float32)
+# A type's position here is its code on the wire, so only append.
+DTYPE_NAMES = (
+    *("float32", "float64", "float16", "bfloat16", "bool", "int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64", "complex64", "complex128"),
+)
+MAX_VALUES = 2**31 - 1
+
+_LARGEST = {
+    **LARGEST_HALF,
+    "float32": float(np.finfo(np.float32).max),
+    "float64": sys.float_info.max,
+}
+# Between these peaks, float32 steps and their reciprocals neither overflow nor vanish.
+_PEAK_RANGE = 2.0**-90, 2.0**90
+
+
+class TensorSpec(NamedTuple):
+    """A tensor's type and shape."""
+
+    dtype: DType
+    shape: Shape
+
+    @classmethod
+    def of(cls, x: Tensor) -> "TensorSpec":
+        return cls(dtype_of(x), tuple(x.shape))
+
+    def write(self) -> list[Any]:
+        """Return the two fields that stand for it on the wire."""
+        return [DTYPE_NAMES.index(dtype_name(self.dtype)), list(self.shape)]
+
+    def widened(self) -> "TensorSpec":
+        """Return the type and shape in which a difference between such float tensors is taken."""
+        return self if self.dtype.itemsize >= 4 else TensorSpec(FLOAT32, self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@functools.lru_cache(maxsize=4096)
+def npy_bytes(tensor_spec: TensorSpec) -> int:
+    """Return a tensor's size in NumPy's file format, which is how Flower sends it."""
+    header = {"descr": tensor_spec.dtype.str, "fortran_order": False, "shape": tensor_spec.shape}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    return file.tell() + tensor_spec.nbytes
+
+
+def check(name: str, value: object) -> None:
+    """Refuse a caller's array, by name, if fedcomp cannot take it."""
+    torch = sys.modules.get("torch")
+    is_torch = torch is not None and isinstance(value, torch.Tensor)
+    if not is_torch and not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"{name!r} is a {type(value).__name__}, not a NumPy array or torch tensor")
+    x: Tensor = value
+    if dtype_name(x.dtype) not in DTYPE_NAMES:
+        raise TypeError(f"{name!r} has dtype {x.dtype}; fedcomp takes {', '.join(DTYPE_NAMES)}")
+    if size_of(x) > MAX_VALUES:
+        raise ValueError(f"{name!r} has {size_of(x)} values; split it into parts under 2^31")
+    if is_torch and str(x.layout) != "torch.strided":
+        raise TypeError(f"{name!r} has layout {x.layout}; call .to_dense() on it first")
+
+
+def as_tensor(name: str, value: object) -> Tensor:
+    """Check a caller's array and bring it to standard form, without ever writing to it."""
+    check(name, value)
+    x: Tensor = value
+    if on_host(x):
+        return np.require(np.asarray(x), dtype_of(x), ["C", "A"])
+    x = x.detach().resolve_conj().resolve_neg().contiguous()
+    stays = is_float(dtype_of(x)) and dtype_of(x).itemsize <= 4 and size_of(x) and _has_kernels(x)
+    return x if stays else to_host(x)
+
+
+def _has_kernels(x: Tensor) -> bool:
+    return bool(x.is_cuda) and _has_triton()
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    """Name a NumPy or torch dtype, whatever its byte order."""
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def dtype_named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes  # It takes most of a second, which a client would pay for each message.
+
+        dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    else:
+        dtype = np.dtype(name)
+    return dtype
+
+
+def dtype_of(x: Tensor) -> DType:
+    return dtype_named(dtype_name(x.dtype))
+
+
+def size_of(x: Tensor) -> int:
+    return math.prod(x.shape)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype_name(dtype) in _LARGEST
+
+
+def on_host(x: Tensor) -> bool:
+    return isinstance(x.base if isinstance(x, Difference) else x, np.ndarray | np.generic)
+
+
+def materialize(x: Tensor) -> Tensor:
+    """Work out a Difference, where it is."""
+    if not isinstance(x, Difference):
+        return x
+    return kernels_for(x)[0].gather([x], [None])[0].reshape(x.shape)
+
+
+def to_host(x: Tensor) -> Array:
+    if on_host(x := materialize(x)):
+        return np.asarray(x)
+    if dtype_name(x.dtype) == "bfloat16":
+        return np.asarray(x.view(sys.modules["torch"].int16).cpu().numpy()).view(dtype_of(x))
+    return np.asarray(x.cpu().numpy())
+
+
+def to_torch(x: Array) -> Tensor:
+    """Return a CPU tensor, which shares the array's memory if that can be written."""
+    torch, x = sys.modules["torch"], np.require(x, requirements="W")
+    if dtype_name(x.dtype) == "bfloat16":
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)
+
+
+def beside(values: Tensor, x: Tensor) -> Tensor:
+    """Move float32, float64 or integer ``values`` to wherever ``x`` is."""
+    if on_host(x):
+        return to_host(values)
+    return sys.modules["torch"].as_tensor(values, device=x.device)
+
+
+def widen(x: Tensor) -> Tensor:
+    """Return half-precision floats as float32, and wider ones as they are."""
+    if dtype_of(x).itemsize >= 4:
+        return materialize(x)
+    return x.astype(np.float32) if on_host(x) else x.float()
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    """Convert finite floats to a float type, stopping at its largest value."""
+    if dtype_of(x := materialize(x)) == dtype:
+        return x
+    limit = min(_LARGEST[dtype_name(dtype)], _LARGEST[dtype_name(x.dtype)])
+    if not on_host(x):
+        return x.clamp(-limit, limit).to(getattr(sys.modules["torch"], dtype.name))
+    x = widen(x)
+    if dtype.itemsize < x.dtype.itemsize:
+        # Always by way of float32, so that no library's rounding of float64 to a half matters.
+        x = np.clip(x, -limit, limit).astype(np.float32, copy=False)
+    return np.asarray(x).astype(dtype, copy=False)
+
+
+def kernels_for(x: Tensor) -> tuple[Backend, Tensor]:
+    """Return the back end for a float tensor, and the flat operand to give it."""
+    kernels = backend.cpu() if on_host(x) else backend.gpu()
+    return kernels, x if isinstance(x, Difference) else x.reshape(-1)
+
+
+def magnitude_stats(x: Tensor) -> MagnitudeStats:
+    if dtype_of(x) == np.float64:
+        magnitudes = np.abs(x)
+        with np.errstate(over="ignore"):
+            return MagnitudeStats(float(magnitudes.max(initial=0)), float(magnitudes.sum()))
+    kernels, operand = kernels_for(x)
+    return kernels.magnitude_stats_all([operand])[0]
+
+
+def peak(x: Tensor) -> float:
+    """Return a float tensor's largest magnitude, which is not finite if any value is not."""
+    return magnitude_stats(x).peak
+
+
+def in_lossy_range(largest: float) -> bool:
+    """Whether float32 arithmetic is safe on a tensor with this peak."""
+    return largest == 0 or _PEAK_RANGE[0] <= largest <= _PEAK_RANGE[1]
+
+
+def can_round(x: Tensor) -> bool:
+    """Whether a tensor may be approximated: finite floats, of a size that float32 can handle."""
+    return is_float(dtype_of(x)) and in_lossy_range(peak(x))
+
+
+def patterns(x: Array) -> Array:
+    """View an array's bits as flat signed integers."""
+    return np.ascontiguousarray(x).reshape(-1).view(pattern_type(x.dtype))
+
+
+def pattern_type(dtype: DType) -> DType:
+    return np.dtype(f"i{min(dtype.itemsize, 8)}")
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have the same type, shape and bits."""
+    if tuple(a.shape) != tuple(b.shape) or dtype_of(a) != dtype_of(b):
+        return False
+    if on_host(a) or on_host(b) or a.device != b.device:
+        left, right = patterns(to_host(a)), patterns(to_host(b))
+        starts = range(0, len(left), 2**18)  # In pieces, so that a difference ends it early.
+        return all(np.array_equal(left[i : i + 2**18], right[i : i + 2**18]) for i in starts)
+    if a.data_ptr() == b.data_ptr():
+        return True
+    byte = sys.modules["torch"].uint8
+    return bool(a.reshape(-1).view(byte).equal(b.reshape(-1).view(byte)))

@@ -1,0 +1,1 @@
+"""Compressors whose integers can be added before they are decoded."""

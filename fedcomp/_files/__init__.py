@@ -1,1 +1,0 @@
-"""Tensors in the files that people save."""

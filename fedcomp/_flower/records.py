@@ -1,0 +1,166 @@
+"""Flower's records to arrays and payloads, and back."""
+
+import functools
+import io
+from collections.abc import Mapping
+
+import numpy as np
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
+from flwr.common.constant import ErrorCode
+
+from fedcomp._arrays import tensors
+from fedcomp._sync.lattice import EXACT, LatticeTensor, Version
+from fedcomp._sync.messages import Task
+
+from .lazy import NUMPY, LazyArray
+
+# A client without the mod fails with an error that quotes this, which tells its user what to add.
+STYPE = "fedcomp.compression_mod"
+MISS_KEY = "fedcomp.miss"
+# Where the legacy API puts the model, by type of message.
+LEGACY_KEYS = {
+    MessageType.TRAIN: "fitins.parameters",
+    MessageType.EVALUATE: "evaluateins.parameters",
+}
+_TASKS = {MessageType.TRAIN: Task.TRAIN, MessageType.EVALUATE: Task.EVALUATE}
+_NOT_DONE = 3  # Any legacy status but OK puts a result among the failures.
+
+
+def task_of(message: Message) -> Task:
+    category = message.metadata.message_type.partition(".")[0]
+    return _TASKS.get(category, Task.OTHER)
+
+
+def channel(key: str) -> str:
+    """Return the name under which a record's versions are kept."""
+    return "parameters" if key in LEGACY_KEYS.values() else key
+
+
+def pack(data: bytes, key: str = "payload") -> ArrayRecord:
+    """One Array holds everything, because Flower spends kilobytes and two requests on each."""
+    return ArrayRecord({key: Array(dtype="uint8", shape=(len(data),), stype=STYPE, data=data)})
+
+
+def payloads(content: RecordDict) -> dict[str, bytes]:
+    """Return the payload of each packed record."""
+    return {
+        name: array.data
+        for name, record in content.array_records.items()
+        if name != MISS_KEY
+        for array in record.values()
+        if array.stype == STYPE
+    }
+
+
+def miss_content(miss: bytes, answering: RecordDict | None) -> RecordDict:
+    """Return a reply that holds a miss."""
+    sent = [key for key in answering or () if key in LEGACY_KEYS.values()]
+    if not sent:
+        return RecordDict({MISS_KEY: pack(miss, MISS_KEY)})
+    return _legacy_result(sent[0], ArrayRecord(), miss)
+
+
+def answer(records: Mapping[str, ArrayRecord]) -> RecordDict:
+    """Return a reply that holds only these records, each under the key of the one it answers."""
+    if (key := LEGACY_KEYS[MessageType.TRAIN]) in records:
+        return _legacy_result(key, records[key], None)
+    return RecordDict(dict(records))
+
+
+def _legacy_result(sent: str, record: ArrayRecord, miss: bytes | None) -> RecordDict:
+    """A legacy server reads only what looks like a result."""
+    result = sent.replace("ins.parameters", "res")
+    code, message = (_NOT_DONE, "fedcomp: send again") if miss else (0, "")
+    return RecordDict(
+        {
+            f"{result}.metrics": ConfigRecord({MISS_KEY: miss} if miss else {}),
+            f"{result}.status": ConfigRecord({"code": code, "message": message}),
+            f"{result}.num_examples": MetricRecord({"num_examples": 0}),
+            f"{result}.loss": MetricRecord({"loss": 0.0}),
+            f"{result}.parameters": record,
+        }
+    )
+
+
+def refusal(message: Message, reason: str) -> Message:
+    return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, f"fedcomp: {reason}"), reply_to=message)
+
+
+def miss_in(content: RecordDict) -> bytes | None:
+    """Undo :func:`miss_content`."""
+    found = [array.data for array in content.array_records.get(MISS_KEY, {}).values()]
+    legacy = (config.get(MISS_KEY) for config in content.config_records.values())
+    return next((data for data in (*found, *legacy) if isinstance(data, bytes)), None)
+
+
+def read(array: Array) -> tensors.Array:
+    """Return an Array's values, without a copy if it holds them as ordinary bytes."""
+    if isinstance(array, LazyArray) or array.stype != NUMPY:
+        return array.numpy()
+    file = io.BytesIO(array.data)
+    if np.lib.format.read_magic(file) != (1, 0):
+        return array.numpy()
+    shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    if array.dtype == "bfloat16":  # The npy format stores it as anonymous bytes.
+        dtype = tensors.dtype_named("bfloat16")
+    flat = np.frombuffer(array.data, dtype, offset=file.tell())
+    return flat.reshape(shape, order="F" if fortran else "C")
+
+
+def to_arrays(record: ArrayRecord, *, live: bool = False) -> dict[str, tensors.Tensor] | None:
+    """Return a record's arrays, or None if it is empty or holds anything but numeric arrays.
+
+    They may be read-only. With ``live``, a model's own tensors are given as they are.
+    """
+    arrays = {}
+    for name, array in record.items():
+        source = array.source if live and isinstance(array, LazyArray) else None
+        try:
+            is_own = source is not None and not isinstance(source, LatticeTensor)
+            arrays[name] = tensors.as_tensor(name, source if is_own else read(array))
+        except (TypeError, ValueError, EOFError):
+            return None
+    return arrays or None
+
+
+def from_version(version: Version) -> ArrayRecord:
+    record = ArrayRecord()
+    for name, held in version.items():
+        record[name] = LazyArray(held.tensor_spec, functools.partial(_own_values, held), held)
+    return record
+
+
+def _own_values(held: LatticeTensor) -> tensors.Array:
+    return held.values().copy() if held.lattice == EXACT else held.values()
+
+
+def to_record(arrays: Mapping[str, tensors.Array]) -> ArrayRecord:
+    return ArrayRecord({name: Array(x) for name, x in arrays.items()})
+
+
+def replaced(content: RecordDict, records: Mapping[str, ArrayRecord]) -> RecordDict:
+    """Return a copy with some records replaced. All messages of a round share the original."""
+    return RecordDict({key: records.get(key, record) for key, record in content.items()})
+
+
+def serialised_bytes(record: ArrayRecord) -> int:
+    return sum(x.nbytes if isinstance(x, LazyArray) else len(x.data) for x in record.values())
+
+
+def shape_of(array: Array) -> tensors.Shape | None:
+    """Return None for opaque bytes. The legacy API leaves the shape to the npy header."""
+    if array.stype != NUMPY:
+        return None
+    try:
+        return tuple(array.shape) if array.dtype else read(array).shape
+    except (ValueError, EOFError):
+        return None

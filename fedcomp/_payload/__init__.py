@@ -1,0 +1,1 @@
+"""Named arrays as self-contained bytes."""

@@ -1,0 +1,1 @@
+"""Rate control: from what a round showed to how finely the next is sent."""

@@ -1,0 +1,105 @@
+"""Steers both directions towards a total ratio that the user has asked for."""
+
+import statistics
+from collections.abc import Sequence
+
+from .controller import DownlinkTarget, RateController, RatePlan, uplink_at
+from .presets import MAX
+from .statistics import RoundStats
+from .traffic import RunTraffic, Traffic
+
+_DOWNLINK_SHARE = 0.55
+_LEAST_UPLINK_SHARE = 0.2
+_PRIOR_ROUNDS = 5
+_LEAST_BITS, _MOST_BITS = 0.005, 32
+_FIRST_DOWNLOAD_BITS = 9
+# A debt is paid off over this many rounds, if the run's length is not known.
+_HORIZON = 20
+_TOLERANCE = 0.1
+
+
+class RatioController(RateController):
+    """Each round gets its share of the bytes, less a part of what earlier rounds overspent.
+
+    The downlink's rate responds slowly, since a step is dear to change, so the uplink takes up
+    whatever the downlink leaves.
+    """
+
+    def __init__(self, ratio: float, rounds: int | None) -> None:
+        self._ratio, self._rounds = ratio, rounds
+        self._bits = 64 / ratio  # For a value's way down and up.
+        self._uplink_bits = min(max((1 - _DOWNLINK_SHARE) * self._bits, _LEAST_BITS), _MOST_BITS)
+        self._downlink_bits = _DOWNLINK_SHARE * self._bits
+        self._nominal = 0.0  # The bytes that downloads would have taken at their planned rates.
+        self._rounds_seen = 0
+
+    def observe(self, stats: RoundStats) -> None:
+        while self._rounds_seen < len(stats.traffic):
+            self._rounds_seen += 1
+            self._rebalance(stats.traffic[: self._rounds_seen])
+
+    def plan(self) -> RatePlan:
+        is_tight = _TOLERANCE * self._bits * (self._rounds or 100) < _FIRST_DOWNLOAD_BITS
+        target = DownlinkTarget(self._downlink_bits, MAX.coarsest, is_tight, min_bytes=0)
+        return RatePlan(uplink_at(self._uplink_bits, min_bytes=0), target)
+
+    def _rebalance(self, done: Sequence[Traffic]) -> None:
+        """Set the rates of the next round from the rounds that are done."""
+        if not done[-1].bytes_up:
+            return
+        earned = sum(r.float32_up + r.float32_down for r in done) / self._ratio
+        debt = sum(r.bytes_up + r.bytes_down for r in done) - earned
+        usual = earned / len(done)
+        left = max(self._rounds - len(done), 1) if self._rounds else _HORIZON
+
+        def share(rounds: int) -> float:
+            """Return what a round may spend, in usual rounds, to clear the debt in so many."""
+            return _bounded(max(1 - debt / usual / rounds, 1e-9), 3)
+
+        # Stale clients and changes of step make downloads dearer than their nominal rate. The
+        # whole run's markup moves slowly; a faster loop would keep changing the steps.
+        prior = _PRIOR_ROUNDS * _DOWNLINK_SHARE * usual
+        downloads = [r.bytes_down for r in done[1:]]
+        self._nominal += usual * self._downlink_bits / self._bits if downloads else 0
+        markup = _bounded((sum(downloads) + prior) / (self._nominal + prior), 30)
+        self._downlink_bits = _DOWNLINK_SHARE * self._bits * share(max(left, _HORIZON)) / markup
+        allowed = usual * share(left)
+        down = statistics.median_low(downloads[-5:]) if downloads else _DOWNLINK_SHARE * allowed
+        up = max(allowed - down, _LEAST_UPLINK_SHARE * allowed)
+        self._uplink_bits *= _bounded(up / done[-1].bytes_up, 3)
+        self._uplink_bits = min(max(self._uplink_bits, _LEAST_BITS), _MOST_BITS)
+
+
+def explain_miss(ratio: float, traffic: RunTraffic, uplink_required_by: str | None) -> str | None:
+    """Say why the run so far is not near the ratio, unless it is."""
+    if not traffic.rounds or abs(traffic.ratio / ratio - 1) <= _TOLERANCE:
+        return None
+    allowed = (traffic.float32_up + traffic.float32_down) / ratio
+    first, uploads = traffic.rounds[0].bytes_down, traffic.bytes_up / allowed
+    if traffic.ratio > ratio:
+        reason = "too little of the model changed to spend the bytes on"
+    elif uplink_required_by and uploads > 1 - _DOWNLINK_SHARE:
+        reason = (
+            f"uploads took {uploads:.0%} of the bytes allowed, because {uplink_required_by} does "
+            "not average rounding noise away, and so gets 4 bits a value"
+        )
+    elif first > allowed / 2:
+        reason = (
+            f"first downloads alone took {first / allowed:.0%} of the bytes allowed. "
+            "More rounds, or a checkpoint on the clients, would spread or remove that"
+        )
+    elif traffic.bytes_down > traffic.bytes_up:
+        reason = (
+            f"downloads took {traffic.bytes_down / allowed:.0%} of the bytes allowed. Their "
+            "steps cannot outgrow the weights, and new or stale clients need more"
+        )
+    else:
+        reason = (
+            f"uploads took {uploads:.0%} of the bytes allowed. Headers, "
+            "exact tensors and a fixed uplink cannot shrink"
+        )
+    return f"ratio={ratio:g} was asked for, but it is {traffic.ratio:.1f}: {reason}"
+
+
+def _bounded(factor: float, limit: float) -> float:
+    return min(max(factor, 1 / limit), limit)

@@ -1,0 +1,1 @@
+"""Text that users type: spec strings, the names in them, and options."""

@@ -1,0 +1,174 @@
+"""A client's side of one message: the models in it, and the reply to it."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from fedcomp._arrays.tensors import Model
+from fedcomp._compressors.base import from_spec
+from fedcomp._compressors.context import EncodeContext, Slot
+from fedcomp._compressors.shared_norm import Proposal, SharedNorm
+from fedcomp._wire.envelope import fingerprint
+from fedcomp._wire.fields import PayloadError
+
+from . import pending_reply
+from .client_state import ClientState, Memory, Shelf
+from .downlink.checkpoints import Checkpoint
+from .downlink.message import Download, read_download, write_miss
+from .lattice import Version
+from .messages import counterpart
+from .proposals import Ask, Stage, write_proposal
+from .uplink import caps
+from .uplink.message import write_upload
+
+
+class Refusal(Exception):
+    """The client cannot answer, and says why in an error reply."""
+
+
+class Missed(NamedTuple):
+    """A download could not be applied. Answer with this payload, and do not run the app."""
+
+    payload: bytes
+
+
+class Received(NamedTuple):
+    """The models for the app, by key."""
+
+    models: Mapping[str, Version]
+
+
+class Resumed(NamedTuple):
+    """The app has run already. These are the records of its reply, by the key that they answer."""
+
+    reply: Mapping[str, Version]
+
+
+class ClientSession:
+    """Call :meth:`receive`, run the app if it says so, and call :meth:`reply`.
+
+    A deployed client is a new process for every message, so all that lasts is in ``state``.
+    ``channel_of`` gives the name under which a record's versions are kept, from its key.
+    """
+
+    def __init__(
+        self,
+        state: ClientState,
+        node: int,
+        checkpoint: Checkpoint | None = None,
+        channel_of: Callable[[str], str] = str,
+    ) -> None:
+        self._state, self._node, self._channel_of = state, node, channel_of
+        self._checkpoint = checkpoint or Checkpoint()
+        self._memories: dict[str, Memory] = {}
+        self._downloads: dict[str, Download] = {}
+
+    def receive(self, payloads: Mapping[str, bytes]) -> Missed | Received | Resumed:
+        self._memories = {k: self._state.load(Shelf.MODELS, self._channel_of(k)) for k in payloads}
+        try:
+            self._downloads = {
+                key: read_download(data, self._memories[key].version, self._checkpoint)
+                for key, data in payloads.items()
+            }
+        except PayloadError as error:
+            digests = {key: memory.digest for key, memory in self._memories.items()}
+            return Missed(write_miss(digests, self._checkpoint, str(error)))
+        try:  # Fail before training rather than after.
+            for download in self._downloads.values():
+                from_spec(download.request.uplink or "raw")
+                _shared_norm(download)
+        except ValueError as error:
+            raise Refusal(f"this client cannot use its settings: {error}") from error
+        if not (self._stage and self._stage.resumes):
+            return Received({key: download.version for key, download in self._downloads.items()})
+        held = {
+            key: pending_reply.recall(self._state, self._channel_of(key), download.request.nonce)
+            for key, download in self._downloads.items()
+        }
+        if not all(held.values()):
+            raise Refusal("the update that this client was holding has been lost")
+        return Resumed(held)
+
+    def wanted(self, replied: Collection[str]) -> dict[str, str]:
+        """Map each of a reply's keys that should be compressed to the key that it answers."""
+        pairs = ((key, counterpart(key, self._downloads, replied)) for key in replied)
+        return {
+            key: sent
+            for key, sent in pairs
+            if sent is not None and self._downloads[sent].request.uplink is not None
+        }
+
+    def reply(
+        self, records: Mapping[str, Model], others: Mapping[str, int], cap: int | None = None
+    ) -> dict[str, bytes]:
+        """Return a payload for each record, and save the state that goes with them.
+
+        Parameters
+        ----------
+        records
+            Those that are :meth:`wanted`, by key.
+        others
+            The size of each of the reply's other records.
+        cap
+            The node's own limit on the bytes of all of them.
+        """
+        answers = self.wanted([*records, *others])
+        if self._stage:
+            self._keep_or_release(self._stage, {answers[key]: records[key] for key in records})
+
+        def write(squeeze: float) -> tuple[tuple[dict[str, bytes], dict[str, Memory]], int]:
+            after = {key: self._memory_after(key) for key in self._downloads}
+            payloads = {
+                key: self._compress(key, arrays, answers[key], after[answers[key]], squeeze)
+                for key, arrays in records.items()
+            }
+            return (payloads, after), sum(map(len, payloads.values())) + sum(others.values())
+
+        limits = [cap, *(download.request.cap for download in self._downloads.values())]
+        try:
+            payloads, memories = caps.fit(write, min(filter(None, limits), default=None))
+        except caps.CapError as error:
+            raise Refusal(str(error)) from error
+        for key, memory in memories.items():
+            self._state.save(Shelf.MODELS, self._channel_of(key), memory)
+        return payloads
+
+    @property
+    def _stage(self) -> Stage | None:
+        return next(filter(None, (d.request.stage for d in self._downloads.values())), None)
+
+    def _keep_or_release(self, stage: Stage, answers: Mapping[str, Model]) -> None:
+        for key, download in self._downloads.items():
+            channel = self._channel_of(key)
+            if stage.ask == Ask.UPLOAD or key not in answers:
+                pending_reply.release(self._state, channel)
+            elif not stage.resumes:
+                pending_reply.keep(self._state, channel, download.request.nonce, answers[key])
+
+    def _memory_after(self, key: str) -> Memory:
+        download = self._downloads[key]
+        memory, request = Memory(download.version, self._memories[key].residuals), download.request
+        return memory if request.uplink is None else memory.branch(request.received, request.nonce)
+
+    def _compress(
+        self, key: str, arrays: Model, sent: str, memory: Memory, squeeze: float
+    ) -> bytes:
+        download = self._downloads[sent]
+        request, shared = download.request, _shared_norm(download)
+        residuals, names = memory.residuals[request.nonce], arrays.keys() | download.version.keys()
+        for slot in [slot for slot in residuals if slot.tensor not in names]:
+            del residuals[slot]
+        seed = int.from_bytes(fingerprint(request.nonce, self._node, key))
+        context = EncodeContext.start(
+            seed, residuals, arrays, squeeze=squeeze, shared_norm=shared, make_key=Slot
+        )
+        uplink = from_spec(request.uplink or "raw")
+        data = write_upload(arrays, download.version, uplink, context, download.server_reads)
+        if shared and request.stage and request.stage.ask != Ask.UPLOAD:
+            with_masks = request.stage.ask == Ask.MASKS
+            return write_proposal(shared.own if with_masks else Proposal(shared.own.norm))
+        return data
+
+
+def _shared_norm(download: Download) -> SharedNorm | None:
+    stage = download.request.stage
+    return stage.shared_norm(download.version) if stage else None

@@ -1,0 +1,167 @@
+"""A run's settings: the user's options, and what the strategy requires, checked once."""
+
+import enum
+from dataclasses import dataclass, field, replace
+
+from fedcomp._compressors.base import RAW, Compressor, from_spec, require_signed
+from fedcomp._compressors.entropy import Entropy
+from fedcomp._payload.methods import spec_to_send
+from fedcomp._rate.controller import DownlinkTarget, RateController, RatePlan
+from fedcomp._rate.presets import BALANCED, PRESETS, PresetController
+from fedcomp._rate.ratio import RatioController
+from fedcomp._spec import arguments, options
+
+_COARSEST_AT_A_FIXED_RATE = 1
+_FINE_UPLINK = Entropy(bits=4, min_bytes=2048)
+
+
+class Clipping(enum.Enum):
+    """Who clips updates for differential privacy."""
+
+    NOBODY = enum.auto()
+    SERVER = enum.auto()
+    CLIENTS = enum.auto()
+    UNKNOWN = enum.auto()  # No strategy is in sight, so only each message can tell.
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a strategy needs of compression. Its classes are named, for errors and warnings.
+
+    Attributes
+    ----------
+    privacy_wrapper
+        The class that does the ``clipping``.
+    not_averaging
+        A class that takes a median, chooses among replies or measures them. Rounding noise
+        cancels only in a mean.
+    equal_shapes
+        Whether a reply of another shape than the rest would end the run.
+    secure_sum
+        Whether updates travel through secure aggregation, and so not as uploads.
+    """
+
+    clipping: Clipping = Clipping.UNKNOWN
+    privacy_wrapper: str | None = None
+    not_averaging: str | None = None
+    equal_shapes: bool = False
+    secure_sum: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    """Make one with :meth:`build`. A direction that is None is left to the rate controller."""
+
+    preset: str
+    uplink: Compressor | None
+    downlink: Compressor | None
+    ratio: float | None
+    max_upload_bytes: int | None
+    requirements: Requirements = field(default_factory=Requirements)
+    uplink_required_by: str | None = None  # The strategy, if it fixed the uplink and not the user.
+
+    @classmethod
+    def build(
+        cls,
+        requirements: Requirements | None = None,
+        *,
+        preset: str = "balanced",
+        uplink: Compressor | str | None = None,
+        downlink: Compressor | str | None = None,
+        ratio: float | str | None = None,
+        max_upload_bytes: int | str | None = None,
+    ) -> "Config":
+        """Read options as users type them. Wrong ones are refused here, before any round."""
+        preset = "balanced" if options.word(preset) == "" else options.word(preset)
+        config = cls(
+            arguments.choice("preset", preset, ["lossless", *PRESETS]),
+            _checked("uplink", uplink),
+            _checked("downlink", downlink),
+            options.ratio(ratio),
+            options.cap("max_upload_bytes", max_upload_bytes),
+            requirements or Requirements(),
+        )
+        _refuse_conflicts(config)
+        return _with_required_uplink(config)
+
+    def __str__(self) -> str:
+        keys = "uplink", "downlink", "ratio", "max_upload_bytes"
+        named = [f"{key}={getattr(self, key)}" for key in keys if getattr(self, key)]
+        if self.uplink_required_by:
+            named[0] += f" (for {self.uplink_required_by})"
+        return ", ".join(named if self.ratio else [self.preset, *named])
+
+    @property
+    def is_lossless(self) -> bool:
+        preset = RAW if self.preset == "lossless" else None
+        return (self.uplink or preset) == (self.downlink or preset) == RAW
+
+    @property
+    def downlink_compressor(self) -> Compressor | None:
+        """What compresses the gap between versions, or None if they lie on lattices."""
+        if self.preset == "lossless" and not self.downlink:
+            return RAW
+        return None if isinstance(self.downlink, Entropy) else self.downlink
+
+    def controller(self, planned_rounds: int | None) -> RateController:
+        if self.ratio:
+            return RatioController(self.ratio, planned_rounds)
+        return PresetController(PRESETS.get(self.preset, BALANCED))
+
+    def override(self, plan: RatePlan) -> RatePlan:
+        """Put whatever is fixed in place of what a controller planned."""
+        if self.uplink or self.preset == "lossless":
+            plan = replace(plan, uplink=self.uplink or RAW)
+        if isinstance(rate := self.downlink, Entropy):
+            target = DownlinkTarget(rate.bits, _COARSEST_AT_A_FIXED_RATE, min_bytes=rate.min_bytes)
+            plan = replace(plan, downlink=target)
+        return plan
+
+
+def _refuse_conflicts(config: Config) -> None:
+    wrapper = config.requirements.privacy_wrapper
+    if config.ratio and config.preset != "balanced":
+        raise ValueError(
+            f"ratio chooses the rates itself, so it cannot go with preset={config.preset!r}"
+        )
+    if config.ratio and config.uplink and config.downlink:
+        raise ValueError(
+            "ratio chooses the rates itself, so it cannot go with both uplink and downlink"
+        )
+    if config.ratio and wrapper:
+        raise ValueError(
+            f"ratio would make the steps, which clients see, depend on the sizes of other "
+            f"clients' uploads, and {wrapper} does not protect those"
+        )
+    if config.requirements.clipping is Clipping.CLIENTS and config.uplink not in (None, RAW):
+        raise ValueError(
+            f"uplink={config.uplink} would lengthen updates after the clients have "
+            f"clipped them, which voids the guarantee of {wrapper}"
+        )
+
+
+def _with_required_uplink(config: Config) -> Config:
+    needs = config.requirements
+    if config.uplink:
+        return config
+    if needs.clipping is Clipping.CLIENTS:
+        return replace(config, uplink=RAW, uplink_required_by=needs.privacy_wrapper)
+    if needs.not_averaging and config.preset != "lossless":
+        return replace(config, uplink=_FINE_UPLINK, uplink_required_by=needs.not_averaging)
+    return config
+
+
+def _checked(direction: str, spec: Compressor | str | None) -> Compressor | None:
+    if spec is None or options.word(spec) == "":
+        return None
+    try:
+        compressor = from_spec(spec)
+        require_signed(compressor, "the difference between two models")
+        spec_to_send(compressor)
+    except TypeError as error:
+        raise TypeError(f"{direction}: {error}") from error
+    except ValueError as error:
+        if (name := options.word(str(spec)).lower()) in ("lossless", *PRESETS):
+            raise ValueError(f"{direction}: {name!r} is a preset: pass preset={name!r}") from error
+        raise ValueError(f"{direction}: {error}") from error
+    return compressor

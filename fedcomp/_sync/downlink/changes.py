@@ -1,0 +1,186 @@
+"""The changes that take a published tensor from one version to the next."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Array, TensorSpec
+from fedcomp._compressors.base import RAW, EncodedTensor, exactly
+from fedcomp._payload.methods import Methods
+from fedcomp._sync.lattice import EXACT, LatticeTensor, read_lattice
+from fedcomp._wire.envelope import packed_length
+from fedcomp._wire.fields import PayloadError, expect, read_array, write_array
+from fedcomp._wire.integers import Coded, add_into, contexts_pay, write_dense, write_matrix
+
+from .checkpoints import Checkpoint
+
+_FULL, _LATTICE_DELTA, _COMPRESSED_DELTA, _FROM_PRETRAINED = range(4)
+
+
+@dataclass(frozen=True, eq=False)
+class Full:
+    """The whole tensor: coded integers, or on the exact lattice the parts of ``raw``."""
+
+    lattice: int
+    data: Any
+
+    @classmethod
+    def of(cls, held: LatticeTensor) -> "Full":
+        exact = held.lattice == EXACT
+        return cls(
+            held.lattice,
+            exactly(held.values()).parts if exact else _write(held.integers, held.tensor_spec),
+        )
+
+    def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
+        if self.lattice == EXACT:
+            return LatticeTensor.nearest(
+                RAW.decode_parts(expect(self.data, list, "the parts"), tensor_spec), EXACT
+            )
+        return LatticeTensor(
+            tensor_spec, self.lattice, add_into(np.zeros(tensor_spec.size, np.int32), self.data)
+        )
+
+    def write(self, methods: Methods) -> list[Any]:
+        return [_FULL, self.lattice, self.data]
+
+
+@dataclass(frozen=True, eq=False)
+class LatticeDelta:
+    """Coded differences from the integers held, after rescaling those to this lattice."""
+
+    lattice: int
+    data: Coded
+    stays: bool  # Whether the lattice is the one held, and so need not be sent.
+
+    @classmethod
+    def between(cls, old: LatticeTensor, new: LatticeTensor) -> "LatticeDelta":
+        predicted = old.predict(new.lattice)
+        difference = np.subtract(new.integers, predicted, out=predicted)
+        data = (
+            write_dense(difference) if new.lattice == EXACT else _write(difference, new.tensor_spec)
+        )
+        return cls(new.lattice, data, stays=new.lattice == old.lattice)
+
+    def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
+        return LatticeTensor(
+            tensor_spec, self.lattice, add_into(_needed(held).predict(self.lattice), self.data)
+        )
+
+    def write(self, methods: Methods) -> list[Any]:
+        return [_LATTICE_DELTA, None if self.stays else self.lattice, self.data]
+
+
+@dataclass(frozen=True, eq=False)
+class CompressedDelta:
+    """A difference under any compressor, times a gain, added to the values held."""
+
+    gain: np.float32
+    difference: EncodedTensor
+
+    def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
+        step = self.gain * tensors.widen(self.difference.decode())
+        moved = np.asarray(tensors.widen(_needed(held).values()) + step)
+        return LatticeTensor.nearest(tensors.cast(moved, tensor_spec.dtype), EXACT)
+
+    def write(self, methods: Methods) -> list[Any]:
+        return [
+            _COMPRESSED_DELTA,
+            write_array(np.asarray(self.gain)),
+            methods.write(self.difference),
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class FromPretrained:
+    """A tensor of the client's own checkpoint, which goes by the hash of its values."""
+
+    name: bytes
+    values: Array
+
+    def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
+        if self.values.shape != tensor_spec.shape or not tensors.is_float(tensor_spec.dtype):
+            raise PayloadError("the checkpoint's tensor has another shape or kind")
+        return LatticeTensor.nearest(tensors.cast(self.values, tensor_spec.dtype), EXACT)
+
+    def write(self, methods: Methods) -> list[Any]:
+        return [_FROM_PRETRAINED, None, self.name]
+
+
+Change: TypeAlias = Full | LatticeDelta | CompressedDelta | FromPretrained
+
+
+def read_change(
+    field: list[Any],
+    held: LatticeTensor | None,
+    tensor_spec: TensorSpec,
+    methods: Methods,
+    checkpoint: Checkpoint,
+) -> Change:
+    kind, first, second = field
+    if kind == _FULL:
+        return Full(read_lattice(first, tensor_spec), second)
+    if kind == _LATTICE_DELTA:
+        lattice = _needed(held).lattice if first is None else read_lattice(first, tensor_spec)
+        return LatticeDelta(lattice, second, stays=first is None)
+    if kind == _COMPRESSED_DELTA and tensors.is_float(tensor_spec.dtype):
+        gain = read_array(first, np.float32, 1, "the gain")[0]
+        return CompressedDelta(
+            gain, methods.read(expect(second, list, "the difference"), tensor_spec.widened())
+        )
+    if kind == _FROM_PRETRAINED:
+        return FromPretrained(second, checkpoint.recall(expect(second, bytes, "a hash")))
+    raise PayloadError(f"a tensor of {tensor_spec.dtype} has no change of kind {kind!r}")
+
+
+def cost(change: Change) -> int:
+    """Return roughly the bytes that a change takes."""
+    if isinstance(change, FromPretrained):
+        return 12
+    return 5 + (
+        change.difference.nbytes
+        if isinstance(change, CompressedDelta)
+        else packed_length(change.data)
+    )
+
+
+def merge(changes: Iterable[Change], tensor_spec: TensorSpec) -> list[Change]:
+    """Sum each run of moves on one lattice into a single move."""
+    merged: list[Change] = []
+    for lattice, group in itertools.groupby(changes, _lattice_of_move):
+        run = list(group)
+        if lattice is None or len(run) == 1:
+            merged += run
+            continue
+        dtype = tensors.pattern_type(tensor_spec.dtype) if lattice == EXACT else np.dtype(np.int32)
+        total = np.zeros(
+            tensor_spec.nbytes // dtype.itemsize if lattice == EXACT else tensor_spec.size, dtype
+        )
+        for move in run:
+            assert isinstance(move, LatticeDelta)
+            add_into(total, move.data)
+        merged.append(
+            LatticeDelta(
+                lattice, write_dense(total), stays=isinstance(run[0], LatticeDelta) and run[0].stays
+            )
+        )
+    return merged
+
+
+def _write(integers: Array, tensor_spec: TensorSpec) -> Coded:
+    pays = contexts_pay(tensor_spec.shape, int(np.count_nonzero(integers)))
+    return write_matrix(integers.reshape(tensor_spec.shape)) if pays else write_dense(integers)
+
+
+def _lattice_of_move(change: Change) -> int | None:
+    return change.lattice if isinstance(change, LatticeDelta) else None
+
+
+def _needed(held: LatticeTensor | None) -> LatticeTensor:
+    if held is None:
+        raise PayloadError("it is sent as a difference, but no earlier version is held")
+    return held

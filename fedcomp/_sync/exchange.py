@@ -1,0 +1,243 @@
+"""The server's side of one message, from its first attempt to a reply or an error."""
+
+import enum
+import math
+from collections.abc import Mapping
+
+from fedcomp._formatting import printable
+from fedcomp._wire.fields import PayloadError
+
+from . import log
+from .broadcast import Broadcast
+from .downlink.message import QUESTION, ClientInventory, Miss, UploadRequest, read_miss
+from .ledger import Ledger
+from .messages import (
+    Attempt,
+    Done,
+    ErrorReply,
+    Failed,
+    Instruction,
+    Outcome,
+    Pending,
+    Reply,
+    counterpart,
+)
+from .nodes import Node
+from .proposals import Ask, read_proposal
+
+# A difference from what we think is held, one from what is really held, then the whole model.
+_MOST_MISSES = 2
+_LONGEST_REASON = 1000
+
+
+class Phase(enum.Enum):
+    """What the client is being asked."""
+
+    INVENTORY = enum.auto()  # What it holds, since it may have the starting model.
+    WORK = enum.auto()  # To run the app on the model.
+    PROBE = enum.auto()  # It has failed, and is asked a question that only the mod can answer.
+    WAITING = enum.auto()  # Nothing: it has proposed a norm, and holds its update.
+    RESUMED = enum.auto()  # To go on with that update, under what was agreed.
+    FINISHED = enum.auto()
+
+
+class Exchange:
+    """A state machine. Send :meth:`next_attempt`, and give the answer to :meth:`step`."""
+
+    def __init__(
+        self,
+        instruction: Instruction,
+        broadcasts: Mapping[str, Broadcast],
+        node: Node,
+        ledger: Ledger,
+        nonce: int,
+        cap: int | None,
+    ) -> None:
+        self.instruction, self.broadcasts = instruction, broadcasts
+        self.round_index, self.attempts = ledger.round_index, 0
+        self._node, self._ledger, self._nonce, self._cap = node, ledger, nonce, cap
+        self._stages = {k: b.agreement.first_stage for k, b in broadcasts.items() if b.agreement}
+        self._misses = 0
+        self._checkpoint: frozenset[bytes] = frozenset()
+        self._error: ErrorReply | None = None  # The one that is being probed.
+        # The app's own reply, and its key for each sent record whose update the client holds.
+        self._first_reply: Reply | None = None
+        self._held_keys: dict[str, str] = {}
+        # The upload counts from now, so that one that is asked for meanwhile builds on it.
+        names = [b.channel.name for b in broadcasts.values() if b.uplink]
+        self._received = {name: node.received.get(name) for name in names}
+        node.received.update(dict.fromkeys(names, nonce))
+        may_have_checkpoint = any(
+            b.publication.origin and b.channel.name not in node.held for b in broadcasts.values()
+        )
+        self.phase = Phase.INVENTORY if may_have_checkpoint else Phase.WORK
+        self._add(float32_down=sum(r.float32_bytes for r in instruction.records.values()))
+
+    @property
+    def may_lack_mod(self) -> bool:
+        """Whether a failure could be due to the node's not having the mod."""
+        return bool(self.broadcasts) and not self._node.has_mod
+
+    def next_attempt(self) -> Attempt:
+        if self._node.has_mod is False and not self._cap:
+            self.broadcasts, self.phase = {}, Phase.WORK
+        self.attempts += 1
+        resumes = self.phase is Phase.RESUMED
+        payloads = {key: self._download(key) for key in self._held_keys or self.broadcasts}
+        others = [] if resumes else self.instruction.records.keys() - payloads.keys()
+        plain = sum(self.instruction.records[key].nbytes for key in others)
+        self._add(bytes_down=plain + sum(map(len, payloads.values())))
+        return Attempt(payloads, resumes)
+
+    def step(self, reply: Reply | ErrorReply) -> Outcome:
+        if isinstance(reply, ErrorReply):
+            return self._on_error(reply)
+        packed = sum(map(len, reply.payloads.values())) + len(reply.miss or b"")
+        self._add(bytes_up=packed + sum(record.nbytes for record in reply.records.values()))
+        if reply.miss or reply.payloads:
+            self._node.has_mod = True
+        elif self._is_asking or (not self._node.has_mod and self._should_be_packed(reply)):
+            return self._lacks_mod()
+        if self._error:
+            return self._on_error(self._error)
+        try:
+            return self._on_miss(read_miss(reply.miss)) if reply.miss else self._on_reply(reply)
+        except PayloadError as error:
+            return self.refuse(f"the reply of node {self.instruction.node} was dropped: {error}")
+
+    def resume(self) -> None:
+        """Move a waiting exchange on, under the proposals that have come in."""
+        for key in self._held_keys:
+            agreement = self.broadcasts[key].agreement
+            assert agreement
+            self._stages[key] = agreement.stage_after(self._stages[key])
+        self.phase = Phase.RESUMED
+
+    def abandon(self, event: str = "no reply", detail: str = "") -> None:
+        """End it, noting that the strategy will never see this upload."""
+        self.phase = Phase.FINISHED
+        self._note(event, detail)
+        for name, before in self._received.items():
+            if self._node.received.get(name) == self._nonce:
+                self._node.received[name] = before
+
+    def refuse(self, reason: str) -> Failed:
+        """End it with an error of the server's own. The reason may quote a client."""
+        self.abandon("dropped", reason)
+        log.warn(text := printable(reason[:_LONGEST_REASON]))
+        return Failed(text)
+
+    @property
+    def _is_asking(self) -> bool:
+        return self.phase in (Phase.INVENTORY, Phase.PROBE)
+
+    def _download(self, key: str) -> bytes:
+        if self._is_asking:
+            return QUESTION
+        broadcast, request = self.broadcasts[key], UploadRequest(None, self._nonce)
+        name = broadcast.channel.name
+        if uplink := broadcast.uplink:
+            received = None if uplink.is_stateless else self._received[name]
+            stage = self._stages.get(key)
+            request = UploadRequest(str(uplink), self._nonce, self._cap, received, stage)
+        inventory = ClientInventory(self._node.held.get(name), self._checkpoint)
+        return broadcast.download(inventory, request, self._node.reads)
+
+    def _on_error(self, error: ErrorReply) -> Outcome:
+        if error.from_app and self.may_lack_mod:
+            if self._is_asking or error.read_payload:
+                return self._lacks_mod()
+            self.phase, self._error = Phase.PROBE, error
+            return Pending.RESEND
+        if self._node.has_mod is False:  # It fails without compression too, so nothing is proved.
+            self._node.has_mod = None
+        self.abandon("error reply", error.reason)
+        return Failed(error.reason, error)
+
+    def _lacks_mod(self) -> Outcome:
+        self._node.has_mod, self._error, node = False, None, self.instruction.node
+        self._note("uncompressed", "it lacks the mod, or has another mod before it")
+        if self._ledger.journal.event_counts["uncompressed"] == 1:
+            log.warn(
+                f"node {node} lacks the mod or has another mod before it, so it is served "
+                "uncompressed. List it first: ClientApp(mods=[fedcomp.compression_mod, ...])"
+            )
+        if self._cap:
+            return self.refuse(f"node {node} lacks the mod, so it has no cap")
+        return Pending.RESEND
+
+    def _on_miss(self, miss: Miss) -> Outcome:
+        """Take the node's word for what it holds, so that the next attempt builds on that."""
+        self._node.reads = miss.reads
+        if miss.refusal:
+            raise PayloadError(miss.refusal)
+        if self.phase is Phase.RESUMED:
+            raise PayloadError(f"it lost its state while holding its update: {miss.reason!r}")
+        if self.phase is Phase.WORK:
+            self._misses += 1
+            if self._misses > _MOST_MISSES:
+                raise PayloadError(f"it could not read the model: {miss.reason!r}")
+            self._note("sent again", miss.reason)
+        self.phase, self._checkpoint = Phase.WORK, frozenset()
+        trusted = miss.inventories if self._misses < _MOST_MISSES else {}
+        for key, broadcast in self.broadcasts.items():
+            inventory = trusted.get(key, ClientInventory())
+            self._node.held[broadcast.channel.name] = inventory.digest
+            shared = inventory.checkpoint & {t.name for t in broadcast.publication.origin.values()}
+            self._checkpoint |= shared
+            broadcast.channel.note_checkpoint(found=bool(shared))
+        return Pending.RESEND
+
+    def _on_reply(self, reply: Reply) -> Outcome:
+        for broadcast in self.broadcasts.values():
+            self._node.held[broadcast.channel.name] = broadcast.publication.digest
+        answers = {self._sent_key(key, reply): key for key in reply.payloads}
+        if self._held_keys and answers.keys() != self._held_keys.keys():
+            raise PayloadError("it lacks the update that the client was holding")
+        if any(key in self._stages and self._stages[key].ask != Ask.UPLOAD for key in answers):
+            return self._on_proposals(reply, answers)
+        unpacked, first = {}, self._first_reply or reply
+        for sent, key in answers.items():
+            found = self.broadcasts[sent].read_upload(reply.payloads[key], self.instruction.node)
+            unpacked[self._held_keys.get(sent, key)], self._node.reads = found
+        shapes = [(n, x.tensor_spec.shape) for found in unpacked.values() for n, x in found.items()]
+        float32_bytes = 4 * sum(math.prod(shape) for _, shape in shapes)
+        self._add(float32_up=float32_bytes + sum(r.float32_bytes for r in first.records.values()))
+        others = [item for record in first.records.values() for item in record.shapes.items()]
+        self.phase = Phase.FINISHED
+        return Done(unpacked, frozenset([*shapes, *others]), first.source)
+
+    def _on_proposals(self, reply: Reply, answers: dict[str, str]) -> Outcome:
+        # All are read before any is pooled, so that a damaged reply leaves no trace.
+        proposals = [
+            (self.broadcasts[sent].agreement, read_proposal(reply.payloads[key], version))
+            for sent, key in answers.items()
+            for version in [self.broadcasts[sent].publication.version]
+        ]
+        for agreement, proposal in proposals:
+            assert agreement
+            agreement.propose(proposal)
+        if not self._held_keys:
+            self._first_reply, self._held_keys = reply, answers
+        self.phase = Phase.WAITING
+        return Pending.WAITING
+
+    def _sent_key(self, reply_key: str, reply: Reply) -> str:
+        replied = [*reply.payloads, *reply.records]
+        key = counterpart(reply_key, self._held_keys or self.broadcasts, replied)
+        if key is None or not self.broadcasts[key].uplink:
+            raise PayloadError("it holds an update that was not asked for")
+        return key
+
+    def _should_be_packed(self, reply: Reply) -> bool:
+        wanted = [key for key, broadcast in self.broadcasts.items() if broadcast.uplink]
+        return any(
+            record.arrays and counterpart(key, wanted, reply.records)
+            for key, record in reply.records.items()
+        )
+
+    def _add(self, **amounts: int) -> None:
+        self._ledger.add(self.round_index, self.instruction.node, **amounts)
+
+    def _note(self, event: str, detail: str) -> None:
+        self._ledger.journal.note_event(self.round_index, self.instruction.node, event, detail)

@@ -1,0 +1,36 @@
+"""Keeps a run's traffic by round, and logs it."""
+
+from fedcomp._formatting import format_bytes
+from fedcomp._rate.traffic import RunTraffic
+
+from . import log
+from .journal import Journal
+
+
+class Ledger:
+    """The bytes so far, and the journal that says where they went."""
+
+    def __init__(self) -> None:
+        self.traffic, self.journal = RunTraffic(), Journal()
+        self._unlogged = False
+
+    @property
+    def round_index(self) -> int:
+        return len(self.traffic.rounds) - 1
+
+    def add(self, round_index: int, node: int, **amounts: int) -> None:
+        self._unlogged = True
+        for tally in self.traffic, self.traffic.rounds[round_index], self.journal.client(node):
+            for name, amount in amounts.items():
+                setattr(tally, name, getattr(tally, name) + amount)
+
+    def log_round(self) -> None:
+        """Log the current round's figures, if anything has moved since the last line."""
+        if self._unlogged:
+            self._unlogged = False
+            latest = self.traffic.rounds[-1]
+            log.info(
+                f"round {len(self.traffic.rounds)}: {format_bytes(latest.bytes_up)} up, "
+                f"{format_bytes(latest.bytes_down)} down, {latest.ratio:.1f}x fewer bytes in "
+                f"total ({self.traffic.ratio:.1f}x so far)"
+            )

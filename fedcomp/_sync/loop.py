@@ -1,0 +1,132 @@
+"""The one loop that drives exchanges, over whatever carries their messages."""
+
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import Generic, Protocol, TypeVar
+
+from .exchange import Exchange, Phase
+from .messages import Attempt, Done, ErrorReply, Failed, Pending, Reply
+from .server import ServerSession
+
+_Result = TypeVar("_Result")
+_Result_co = TypeVar("_Result_co", covariant=True)
+
+# Polling slows as a wait goes on, down to the pace of Flower's own.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
+
+
+class Transport(Protocol[_Result_co]):
+    """Carries attempts to clients and their replies back."""
+
+    def send(self, attempts: Sequence[tuple[Exchange, Attempt]]) -> Sequence[bool]:
+        """Return whether each was sent."""
+
+    def receive(
+        self, exchanges: Sequence[Exchange]
+    ) -> Iterable[tuple[Exchange, Reply | ErrorReply]]:
+        """Give the replies that have come for these exchanges' latest attempts, without waiting."""
+
+    def wait(self, seconds: float) -> None:
+        """Pause for this long, or until a reply comes."""
+
+    def deliver(self, exchange: Exchange, outcome: Done | Failed) -> _Result_co:
+        """Return an outcome as the app should see it."""
+
+
+class ExchangeLoop(Generic[_Result]):
+    """Hold ``lock`` around every call but :meth:`finish`, if several threads share the loop."""
+
+    def __init__(self, session: ServerSession, transport: Transport[_Result]) -> None:
+        self._session, self._transport = session, transport
+        self.lock = threading.RLock()
+
+    def start(self, exchanges: Sequence[Exchange]) -> None:
+        """Send the first attempts. An exchange whose message is not taken gets no reply."""
+        for exchange in self._send(exchanges):
+            exchange.abandon()
+
+    def poll(self, exchanges: Sequence[Exchange]) -> dict[Exchange, _Result]:
+        """Return what has finished. An agreement goes on without those who have not answered."""
+        return self._collect(exchanges, {}) | self._resume(exchanges)
+
+    def finish(
+        self, exchanges: Sequence[Exchange], timeout: float | None
+    ) -> dict[Exchange, _Result]:
+        """Return the results in the order that they came. Those that come too late are left out.
+
+        A client is served again as soon as it says that it must be, without waiting for the others.
+        Each stage of an agreement has the whole timeout.
+        """
+        results: dict[Exchange, _Result] = {}
+        done: dict[Exchange, Done] = {}
+        started = time.monotonic()
+        try:
+            while exchanges := _open(exchanges):
+                with self.lock:
+                    before = [(exchange.phase, exchange.attempts) for exchange in exchanges]
+                    results |= self._collect(exchanges, done)
+                    waited = time.monotonic() - started
+                    is_late = timeout is not None and waited >= timeout
+                    silent = _in_flight(exchanges)
+                    if is_late:
+                        for exchange in silent:
+                            exchange.abandon()
+                    if is_late or not silent:
+                        results |= self._resume(exchanges)
+                        started = time.monotonic()
+                        continue
+                if before == [(exchange.phase, exchange.attempts) for exchange in exchanges]:
+                    pause = min(_SHORTEST_PAUSE + waited / 4, _LONGEST_PAUSE)
+                    self._transport.wait(pause if timeout is None else min(pause, timeout - waited))
+        finally:
+            with self.lock:
+                for exchange in _open(exchanges):
+                    exchange.abandon()
+                self._session.note_answer()
+        with self.lock:
+            for exchange, failed in self._session.refuse_misshapen(done).items():
+                results[exchange] = self._transport.deliver(exchange, failed)
+        return results
+
+    def _collect(
+        self, exchanges: Sequence[Exchange], done: dict[Exchange, Done]
+    ) -> dict[Exchange, _Result]:
+        results, again = {}, []
+        for exchange, reply in self._transport.receive(_in_flight(exchanges)):
+            self._session.note_answer()
+            outcome = exchange.step(reply)
+            if outcome is Pending.RESEND:
+                again.append(exchange)
+            elif not isinstance(outcome, Pending):
+                results[exchange] = self._transport.deliver(exchange, outcome)
+                if isinstance(outcome, Done):
+                    done[exchange] = outcome
+        return results | self._resend(again)
+
+    def _resume(self, exchanges: Sequence[Exchange]) -> dict[Exchange, _Result]:
+        waiting = [exchange for exchange in exchanges if exchange.phase is Phase.WAITING]
+        for exchange in waiting:
+            exchange.resume()
+        return self._resend(waiting)
+
+    def _resend(self, exchanges: Sequence[Exchange]) -> dict[Exchange, _Result]:
+        """Return an error for each exchange that could not be sent."""
+        return {
+            e: self._transport.deliver(e, e.refuse(f"could not resend to {e.instruction.node}"))
+            for e in self._send(exchanges)
+        }
+
+    def _send(self, exchanges: Sequence[Exchange]) -> list[Exchange]:
+        """Send each exchange's next attempt, and return those that were not taken."""
+        attempts = [(exchange, exchange.next_attempt()) for exchange in exchanges]
+        sent = self._transport.send(attempts) if attempts else []
+        return [exchange for exchange, is_sent in zip(exchanges, sent, strict=True) if not is_sent]
+
+
+def _open(exchanges: Sequence[Exchange]) -> list[Exchange]:
+    return [exchange for exchange in exchanges if exchange.phase is not Phase.FINISHED]
+
+
+def _in_flight(exchanges: Sequence[Exchange]) -> list[Exchange]:
+    return [exchange for exchange in _open(exchanges) if exchange.phase is not Phase.WAITING]

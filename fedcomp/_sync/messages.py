@@ -1,0 +1,140 @@
+"""What a driver gives the server's session, and the outcomes that it gets back.
+
+``source`` is always the driver's own object, such as a Flower message. It is never looked into.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from fedcomp._arrays.tensors import Array, Shape, TensorSpec
+
+
+class Task(enum.Enum):
+    """What a message asks of a client. Only the first two have their arrays compressed."""
+
+    TRAIN = enum.auto()
+    EVALUATE = enum.auto()
+    OTHER = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A set of named arrays, as it would travel without fedcomp.
+
+    Attributes
+    ----------
+    arrays
+        None if they are not to be compressed.
+    shapes
+        None for opaque bytes.
+    nbytes, float32_bytes
+        The serialised size, and the size with every array as float32.
+    """
+
+    arrays: Mapping[str, Array] | None
+    shapes: Mapping[str, Shape | None]
+    nbytes: int
+    float32_bytes: int
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Array]) -> "Record":
+        shapes = {name: x.shape for name, x in arrays.items()}
+        nbytes = sum(x.nbytes for x in arrays.values())
+        return cls(arrays, shapes, nbytes, 4 * sum(map(math.prod, shapes.values())))
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """One of the app's messages. Messages that share a model should share its Record.
+
+    Attributes
+    ----------
+    clients_clip, clipping_norm
+        Whether it tells the client to clip its update, and the length that then bounds it.
+    """
+
+    node: int
+    task: Task
+    records: Mapping[str, Record]
+    clients_clip: bool = False
+    clipping_norm: float | None = None
+    source: Any = field(default=None, repr=False)
+
+
+class Attempt(NamedTuple):
+    """The packed records of a message. If it ``resumes``, the app's other records stay out."""
+
+    payloads: Mapping[str, bytes]
+    resumes: bool
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A client's answer: its packed records and its other ones, or else a miss."""
+
+    payloads: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    records: Mapping[str, Record] = field(default_factory=dict)
+    miss: bytes | None = None
+    source: Any = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class ErrorReply:
+    """An error in place of a client's answer.
+
+    Attributes
+    ----------
+    from_app
+        The client's code failed, rather than the way to it.
+    read_payload
+        It failed because something other than the mod tried to read a payload as an array.
+    """
+
+    reason: str
+    from_app: bool
+    read_payload: bool = False
+    source: Any = field(default=None, repr=False)
+
+
+class LazyTensor(NamedTuple):
+    """A tensor that has been checked, and is decoded afresh whenever it is read."""
+
+    tensor_spec: TensorSpec
+    decode: Callable[[], Array]
+
+
+@dataclass(frozen=True)
+class Done:
+    """The app's reply, which is ``source`` with these records unpacked."""
+
+    records: Mapping[str, Mapping[str, LazyTensor]]
+    shapes: frozenset[tuple[str, Shape | None]]
+    source: Any = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Failed:
+    """There is no reply. ``error`` is the client's own, unless the server refused it."""
+
+    reason: str
+    error: ErrorReply | None = None
+
+
+class Pending(enum.Enum):
+    """The outcomes of a step after which an exchange goes on."""
+
+    RESEND = enum.auto()
+    WAITING = enum.auto()  # For the rest of its batch to propose a norm.
+
+
+Outcome: TypeAlias = Done | Failed | Pending
+
+
+def counterpart(key: str, sent: Collection[str], replied: Collection[str]) -> str | None:
+    """Return the key of the sent record that a reply's record answers, if there is one."""
+    if key in sent:
+        return key
+    return next(iter(sent)) if len(sent) == len(replied) == 1 else None

@@ -1,0 +1,37 @@
+"""What the server believes about each node. Every belief is checked, so any may be forgotten."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from fedcomp._wire.versions import FIRST_VERSION
+
+_MOST_NODES = 100_000
+
+
+@dataclass(slots=True)
+class Node:
+    """Beliefs about one node.
+
+    Attributes
+    ----------
+    reads
+        The newest format that it reads, as its last payload said.
+    held, received
+        By channel: the version held, and the nonce of the last upload that counts as received.
+    """
+
+    has_mod: bool | None = None
+    reads: int = FIRST_VERSION
+    held: dict[str, bytes | None] = field(default_factory=dict)
+    received: dict[str, int | None] = field(default_factory=dict)
+
+
+class Nodes(OrderedDict[int, Node]):
+    """Restarted nodes come back with new ids, so those unseen for longest are dropped."""
+
+    def seen(self, node_id: int) -> Node:
+        node = self.setdefault(node_id, Node())
+        self.move_to_end(node_id)
+        if len(self) > _MOST_NODES:
+            self.popitem(last=False)
+        return node

@@ -1,0 +1,1 @@
+"""Clients to server: a reply as its difference from the version that was sent."""

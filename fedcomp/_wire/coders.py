@@ -1,0 +1,24 @@
+"""The table of entropy coders. A coded segment's first byte says which one wrote it."""
+
+from typing import Any, Protocol
+
+from .fields import PayloadError
+
+# The range coder has no mark of its own: its streams start below this byte, or are empty.
+_FIRST_MARK = b"\xc0"
+
+
+class Coder(Protocol):
+    def decode(self, data: bytes, size: int, /, *, with_values: bool) -> tuple[Any, Any]:
+        """Return the positions of a segment's non-zeros, and their values."""
+
+
+def coder_of(segment: bytes) -> Coder:
+    from fedcomp_kernels.coders import matrixcoder, rangecoder, tablecoder
+
+    marked: dict[bytes, Coder] = {tablecoder.MARK: tablecoder, matrixcoder.MARK: matrixcoder}
+    if (mark := segment[:1]) < _FIRST_MARK:
+        return rangecoder
+    if mark not in marked:
+        raise PayloadError(f"the coder with the mark {mark.hex()} is unknown: upgrade fedcomp here")
+    return marked[mark]

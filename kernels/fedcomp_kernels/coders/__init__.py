@@ -1,0 +1,1 @@
+"""Integers to bytes and back: entropy coders and fixed-width packing."""

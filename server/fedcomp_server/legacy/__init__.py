@@ -1,0 +1,1 @@
+"""Support for ``flwr.server.strategy``, whose strategies never see a Grid."""

@@ -1,0 +1,105 @@
+"""The methods that Flower's legacy server calls on a compressed strategy."""
+
+import inspect
+from typing import Any
+
+from flwr.common import Parameters
+from flwr.server import ClientManager
+from flwr.server.strategy import Strategy
+
+from fedcomp._sync import log
+from fedcomp._sync.config import Config
+from fedcomp._sync.messages import Task
+from fedcomp_server.metrics import IN_TRAINING, ON_CLIENTS, ON_SERVER
+from fedcomp_server.requirements import is_private, layers
+from fedcomp_server.run import Run
+
+from .batch import LegacyBatch
+from .transport import Failures, Orders
+
+
+class LegacyMethods(Strategy):
+    """Each calls the inner strategy, and packs what it returns or unpacks what it is given."""
+
+    _inner: Any
+    _config: Config
+
+    def _restart(self) -> None:
+        self._run = Run(self._config)
+        self._batches: dict[Task, LegacyBatch] = {}
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Any:
+        self._restart()
+        log.info(f"compressing with {self._config}")
+        return self._inner.initialize_parameters(client_manager=client_manager)
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> Orders:
+        self._refuse_outer_privacy()
+        orders = self._inner.configure_fit(
+            server_round=server_round, parameters=parameters, client_manager=client_manager
+        )
+        self._run.session.start_round()
+        return self._pack(Task.TRAIN, orders)
+
+    def aggregate_fit(self, server_round: int, results: Orders, failures: Failures) -> Any:
+        shared = {id(result.parameters) for _, result in results}
+        if len(shared) == 1 < len(results):  # Only secure aggregation gives all the same one.
+            raise ValueError(
+                "CompressedStrategy cannot see inside SecAgg+. Leave the strategy bare, and wrap "
+                "the workflow in fedcomp.CompressedSecAgg"
+            )
+        unpacked = self._unpack(Task.TRAIN, server_round, results, failures)
+        outcome = self._inner.aggregate_fit(server_round, *unpacked)
+        self._run.metrics.note(IN_TRAINING, server_round, outcome[1])
+        return outcome
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> Orders:
+        orders = self._inner.configure_evaluate(
+            server_round=server_round, parameters=parameters, client_manager=client_manager
+        )
+        if not orders:
+            self._run.ledger.log_round()
+        return self._pack(Task.EVALUATE, orders)
+
+    def aggregate_evaluate(self, server_round: int, results: Orders, failures: Failures) -> Any:
+        unpacked = self._unpack(Task.EVALUATE, server_round, results, failures)
+        self._run.ledger.log_round()
+        judged = self._inner.aggregate_evaluate(server_round, *unpacked)
+        self._run.metrics.note_evaluation(ON_CLIENTS, server_round, judged)
+        return judged
+
+    def evaluate(self, server_round: int, parameters: Parameters) -> Any:
+        judged = self._inner.evaluate(server_round, parameters=parameters)
+        self._run.metrics.note_evaluation(ON_SERVER, server_round, judged)
+        return judged
+
+    def _pack(self, task: Task, orders: Orders) -> Orders:
+        if unfinished := self._batches.pop(task, None):
+            unfinished.abandon()
+        self._batches[task] = LegacyBatch(self._run.session, task, orders)
+        return self._batches[task].packed
+
+    def _unpack(
+        self, task: Task, server_round: int, results: Orders, failures: Failures
+    ) -> tuple[Orders, Failures]:
+        batch = self._batches.pop(task, None)
+        return batch.finish(server_round, results, failures) if batch else (results, failures)
+
+    def _refuse_outer_privacy(self) -> None:
+        """A privacy wrapper around this strategy would read results while they are packed.
+
+        Nothing tells a strategy that it has been wrapped, so look at who is calling.
+        """
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            caller = frame.f_locals.get("self") if frame.f_code.co_name == "configure_fit" else None
+            if is_private(caller) and any(layer is self for layer in layers(caller)):
+                name = type(caller).__name__
+                raise ValueError(
+                    f"{name} cannot clip replies that are still compressed. Make "
+                    f"CompressedStrategy the outermost: CompressedStrategy({name}(strategy, ...))"
+                )

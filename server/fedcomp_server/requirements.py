@@ -1,0 +1,61 @@
+"""What Flower's built-in strategies require of compression."""
+
+from collections.abc import Iterator
+
+from flwr.server import strategy as legacy
+from flwr.serverapp import strategy as flower
+
+from fedcomp._sync.config import Clipping, Requirements
+
+
+def _classes(*names: str) -> tuple[type, ...]:
+    """Return the strategies with these names, from both of Flower's APIs."""
+    return tuple(vars(api)[name] for api in (flower, legacy) for name in names if name in vars(api))
+
+
+_SERVER_CLIPS = _classes(
+    "DifferentialPrivacyServerSideAdaptiveClipping", "DifferentialPrivacyServerSideFixedClipping"
+)
+# Rounding after a client has clipped its update would break the bound that privacy rests on.
+_CLIENTS_CLIP = _classes(
+    "DifferentialPrivacyClientSideAdaptiveClipping",
+    "DifferentialPrivacyClientSideFixedClipping",
+    "DPFedAvgFixed",
+)
+# Sparse unbiased noise cancels in a mean, but not in a median, a choice or a norm.
+_NOT_AVERAGING = _SERVER_CLIPS + _classes(
+    "Bulyan", "FedAdagrad", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "QFedAvg"
+)
+_TREES = _classes("FedXgbBagging", "FedXgbCyclic")
+
+
+def layers(strategy: object) -> Iterator[object]:
+    """Flower's own wrappers keep what they wrap in ``strategy``."""
+    while isinstance(strategy, flower.Strategy | legacy.Strategy):
+        yield strategy
+        strategy = vars(strategy).get("strategy")
+
+
+def is_private(layer: object) -> bool:
+    return isinstance(layer, _SERVER_CLIPS + _CLIENTS_CLIP)
+
+
+def requirements_of(strategy: object) -> Requirements:
+    found = list(layers(strategy))
+
+    def first(classes: tuple[type, ...]) -> str | None:
+        return next((type(layer).__name__ for layer in found if isinstance(layer, classes)), None)
+
+    if wrapper := first(_CLIENTS_CLIP):
+        clipping = Clipping.CLIENTS
+    else:
+        clipping = Clipping.SERVER if (wrapper := first(_SERVER_CLIPS)) else Clipping.NOBODY
+    return Requirements(clipping, wrapper, first(_NOT_AVERAGING), _needs_equal_shapes(found[-1]))
+
+
+def _needs_equal_shapes(strategy: object) -> bool:
+    """Only Flower's own aggregation is known to fail on a reply of another shape."""
+    kind = type(strategy)
+    aggregate = getattr(kind, "aggregate_train", None) or getattr(kind, "aggregate_fit", None)
+    is_flowers = getattr(aggregate, "__module__", "").startswith("flwr.")
+    return is_flowers and not isinstance(strategy, _TREES)

@@ -1,0 +1,1 @@
+"""Support for Flower's SecAgg+ workflow."""

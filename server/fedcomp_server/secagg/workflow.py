@@ -1,0 +1,156 @@
+"""The wrapper for a workflow that aggregates with SecAgg+."""
+
+import copy
+from typing import Any, cast
+
+import numpy as np
+from flwr.app import Context
+from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server import ClientManager, LegacyContext
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+from flwr.serverapp import Grid
+
+from fedcomp._compressors.base import RAW, Compressor
+from fedcomp._flower import records
+from fedcomp._rate.traffic import RunTraffic
+from fedcomp._sync import log
+from fedcomp._sync.config import Config, Requirements
+from fedcomp._sync.nodes import Nodes
+from fedcomp._sync.secagg.forecast import Forecast
+from fedcomp._sync.secagg.plan import MODULUS_BITS, summable
+from fedcomp._sync.secagg.vectors import combine
+from fedcomp_server import requirements
+from fedcomp_server.legacy.parameters import to_record
+from fedcomp_server.legacy.transport import Failures, Orders
+from fedcomp_server.run import Run
+from fedcomp_server.strategy import CompressedStrategy
+
+from .grid import Round, SecureGrid
+
+
+class CompressedSecAgg:
+    """Runs a SecAgg+ workflow with small masked uploads and compressed downloads.
+
+    Flower's own code does all the masking. Clients need :func:`compression_mod`, and
+    :func:`secure_mod` in place of ``secaggplus_mod``. The strategy is not wrapped.
+
+    Parameters
+    ----------
+    workflow
+        ``DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(...))``.
+    preset
+        ``"balanced"`` or ``"max"``.
+    uplink
+        A max-norm method with one scale, in place of the preset's. Others cannot be summed.
+    downlink
+        Any compressor or spec, in place of the preset's.
+
+    Attributes
+    ----------
+    traffic
+        The bytes of the latest run, as :attr:`CompressedGrid.traffic` gives them. They include
+        SecAgg+'s keys and shares.
+    """
+
+    def __init__(
+        self,
+        workflow: DefaultWorkflow,
+        *,
+        preset: str = "balanced",
+        uplink: Compressor | str | None = None,
+        downlink: Compressor | str | None = None,
+    ) -> None:
+        if not isinstance(getattr(workflow, "fit_workflow", None), SecAggPlusWorkflow):
+            raise TypeError(
+                "CompressedSecAgg wraps DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(...)) as "
+                f"a whole, and this {type(workflow).__name__} has no such fit_workflow"
+            )
+        self._workflow = workflow
+        self._config = Config.build(
+            Requirements(secure_sum=True), preset=preset, uplink=uplink, downlink=downlink
+        )
+        if self._config.preset == "lossless" or self._config.uplink == RAW:
+            raise ValueError(
+                "SecAgg+ always rounds, so its uplink cannot be exact. To compress only the "
+                "downlink, give your workflow a CompressedGrid"
+            )
+        try:
+            if self._config.uplink:
+                summable(self._config.uplink)
+        except ValueError as error:
+            raise ValueError(f"uplink: {error}") from error
+        self._run = Run(self._config)
+
+    @property
+    def traffic(self) -> RunTraffic:
+        return self._run.ledger.traffic
+
+    def __call__(self, grid: Grid, context: Context) -> None:
+        """Run the workflow, with a ``LegacyContext``."""
+        for layer in requirements.layers(getattr(context, "strategy", None)):
+            if isinstance(layer, CompressedStrategy):
+                raise ValueError("CompressedSecAgg does the compressing: leave the strategy bare")
+            if requirements.is_private(layer):
+                raise ValueError(
+                    "rounding and selection lengthen clipped updates, which voids the guarantee of "
+                    f"{type(layer).__name__}. To compress only the downlink, use a CompressedGrid"
+                )
+        self._run = Run(self._config)
+        proxy, workflow = SecureGrid(grid, self._run), copy.copy(self._workflow)
+        stock = cast(SecAggPlusWorkflow, workflow.fit_workflow)
+        workflow.fit_workflow = _Fit(stock, proxy, self._config)
+        log.info(f"compressing SecAgg+ with {self._config}")
+        try:
+            workflow(proxy, context)
+        finally:
+            self._run.ledger.log_round()
+        self._run.metrics.note_history(cast(LegacyContext, context).history)
+
+
+class _Fit:
+    """A fit workflow that runs Flower's, and stands in for the strategy while it does."""
+
+    def __init__(self, stock: SecAggPlusWorkflow, grid: SecureGrid, config: Config) -> None:
+        self._flower, self._grid, self._nodes = copy.copy(stock), grid, Nodes()
+        self._forecast = Forecast(
+            config.preset, config.uplink, stock.clipping_range, stock.max_weight
+        )
+
+    def __call__(self, grid: Grid, context: Context) -> None:
+        inner = cast(LegacyContext, copy.copy(context))
+        self._strategy, inner.strategy = inner.strategy, cast(Any, self)
+        self._flower(grid, inner)
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> Orders:
+        orders = self._strategy.configure_fit(server_round, parameters, client_manager)
+        if not orders:
+            return orders
+        model = records.to_arrays(to_record(orders[0][1].parameters))
+        if model is None or any(ins.parameters != orders[0][1].parameters for _, ins in orders):
+            raise ValueError("CompressedSecAgg needs one model of numeric arrays for all clients")
+        plan = self._forecast.plan(model, len(orders))
+        nodes = {proxy.node_id: self._nodes.seen(proxy.node_id) for proxy, _ in orders}
+        self._grid.round = Round(plan, {id_: node.received.get("") for id_, node in nodes.items()})
+        # With a step and a largest weight of 1, Flower's quantiser passes integers unchanged.
+        self._flower.quantization_range = 1 << plan.limb
+        self._flower.clipping_range = self._flower.quantization_range / 2
+        self._flower.max_weight, self._flower.modulus_range = 1.0, 1 << MODULUS_BITS
+        return orders
+
+    def aggregate_fit(self, server_round: int, results: Orders, failures: Failures) -> Any:
+        """Each result holds Flower's mean of the integers, and must get the mean model."""
+        plan, published = self._grid.round.plan, self._grid.round.published
+        assert published
+        means = parameters_to_ndarrays(results[0][1].parameters)
+        sums = [np.rint(len(results) * mean).astype(np.int64) for mean in means]
+        weights = [result.num_examples for _, result in results]
+        sent = {name: published.version[name].values() for name in plan.fine}
+        model, norms = combine(plan, sums, sum(weights), published.exact, sent)
+        self._forecast.learn(plan, norms, weights)
+        parameters = ndarrays_to_parameters(list(model.values()))
+        for proxy, result in results:
+            self._nodes.seen(proxy.node_id).received[""] = plan.round
+            result.parameters = parameters
+        return self._strategy.aggregate_fit(server_round, results, failures)

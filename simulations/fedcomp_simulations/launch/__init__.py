@@ -1,0 +1,1 @@
+"""Runs Flower apps on private SuperLinks, on the loopback interface."""
