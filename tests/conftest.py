@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -12,6 +13,15 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+torch.set_num_threads(1)  # The workers share the cores.
+
+
+def pytest_collection_finish():
+    """Flower collects garbage for each array that it frees. Spare it every imported module."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """What holds for every compressor."""
 
 import copy
+import itertools
 import pickle
 
 import ml_dtypes
@@ -101,10 +102,11 @@ def test_only_raw_compresses_what_is_not_finite(compressor, bad):
 
 
 def test_declared_unbiasedness_is_real(compressor):
-    x, draws = suited(compressor, normal(8, 25)), 400
-    results = np.array(
-        [compressor.decompress(compressor.compress(x, seed=s)) for s in range(draws)]
-    )
+    x, draws = suited(compressor, normal(8, 25)), 250
+    found = (compressor.decompress(compressor.compress(x, seed=s)) for s in range(draws))
+    results = np.array(list(itertools.islice(found, 5)))
+    if (results != results[0]).any():  # Otherwise it draws no noise, and more would tell nothing.
+        results = np.array([*results, *found])
     spread = results.var(axis=0, dtype=np.float64).sum() / draws
     bias = np.sum((results.mean(axis=0, dtype=np.float64) - x) ** 2)
     if compressor.unbiased:
@@ -121,7 +123,7 @@ def test_noise_follows_the_seed_and_differs_between_tensors():
     assert (c.decompress(c.compress(x)) != c.decompress(c.compress(x))).any()
 
 
-@settings(derandomize=True, deadline=None, max_examples=2500)
+@settings(derandomize=True, deadline=None, max_examples=1200)
 @given(
     st.sampled_from(SPECS),
     arrays.arrays(

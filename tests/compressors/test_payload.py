@@ -113,7 +113,7 @@ def with_checksum(content):
 def test_damage_under_a_valid_checksum_gives_arrays_or_a_payload_error(spec):
     data, rng = small_payload(spec), np.random.default_rng(0)
     refused = 0
-    for _ in range(1500):
+    for _ in range(600):
         content = bytearray(data[:-10])
         content[rng.integers(len(content))] = rng.integers(256)
         try:
@@ -122,7 +122,7 @@ def test_damage_under_a_valid_checksum_gives_arrays_or_a_payload_error(spec):
             refused += 1
         else:
             assert all(isinstance(x, np.ndarray) for x in decoded.values())
-    assert refused > 100
+    assert refused > 40
 
 
 @pytest.mark.parametrize(

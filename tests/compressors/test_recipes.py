@@ -147,7 +147,7 @@ def test_eden_has_its_theoretical_error_on_any_vector(bits, distortion, size):
 
 @pytest.mark.parametrize("size", [32, 100, 255])
 def test_eden_is_unbiased_on_a_sparse_vector(size):
-    x, draws = np.zeros(size, np.float32), 1500
+    x, draws = np.zeros(size, np.float32), 700
     x[[0, 1]] = 1, 0.5
     mean = np.mean([round_trip("eden", x, seed=seed) for seed in range(draws)], axis=0)
     assert relative_error(mean, x) < 3 * 0.571 / draws

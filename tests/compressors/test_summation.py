@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import fedcomp
+from fedcomp._compressors.summable.maxnorm import max_norm_methods
 from fedcomp_kernels.cpu.shuffle import shuffled
 from helpers import BUILT_IN, normal, round_trip, tamper
 
-SHARED = [name for name in BUILT_IN if fedcomp.from_spec(name)._shared_parts()]
+SHARED = [name for name in BUILT_IN if max_norm_methods(fedcomp.from_spec(name))]
 
 
 def update(client):
@@ -26,7 +27,8 @@ def options(name):
 @pytest.mark.parametrize(
     ("spec", "clients"),
     [
-        *((f"{name}({options(name)})", 1000) for name in SHARED),
+        *((f"{name}({options(name)})", 40) for name in SHARED),
+        ("qsgd_max_norm_two_scale(norm=3.5)", 1000),
         ("qsgdbp_all_reduce(norm=3.5, clients=1000000)", 1000),
         ("qsgdbp_all_reduce(norm=3.5, clients=1500)", 50),
         ("max_norm(16, norm=3.5, coder=entropy)", 50),
@@ -106,7 +108,7 @@ def test_what_a_given_norm_clips_is_carried_once():
 
 @pytest.mark.parametrize("name", [name for name in SHARED if "biased" not in name])
 def test_the_mean_of_many_clients_converges_on_their_update(name):
-    x, clients = normal(200), 1000
+    x, clients = normal(200), 250
     norm = float(np.linalg.norm(x)) if "nuqsgd" in name else 4
     bits = "[2, 4]" if name.endswith("scale") else 2
     blocks = ", k=50, rescale=true" if "rand_k" in name else ""

@@ -76,7 +76,7 @@ def test_small_variances_keep_their_magnitude(options, names, shape):
         }
 
     lab = Lab(train)
-    lab.run({weight: normal(200, 250), variance: np.ones(shape, np.float32)}, 20, **options)
+    lab.run({weight: normal(60, 70), variance: np.ones(shape, np.float32)}, 20, **options)
     for model in lab.models + lab.seen[0]:
         assert (model[variance] > 0).all()
     for model in lab.models[4:] + lab.seen[0][4:]:

@@ -1,5 +1,7 @@
 """The docs' code runs, their links resolve, and their table names every method."""
 
+import inspect
+import operator
 import re
 import runpy
 import shlex
@@ -8,13 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
+import fedcomp
 from fedcomp_simulations.benchmarks import methods_table
 from fedcomp_simulations.workloads.digits import Digits
 from fedcomp_simulations.workloads.workload import Schedule
 from helpers import BUILT_IN
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def code_in(page):
@@ -51,6 +54,17 @@ def test_links_resolve(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_api_page_has_every_public_name_with_its_arguments():
+    listed = dict(
+        re.findall(r"^\| `([\w.]+)\(?(.*?)\)?` \|", (ROOT / "docs/api.md").read_text(), re.M)
+    )
+    for name in *fedcomp.__all__, "testing.Federation":
+        if arguments := listed[name]:
+            found = operator.attrgetter(name)(fedcomp)
+            signature = inspect.signature(found.__init__ if isinstance(found, type) else found)
+            assert re.findall(r"\w+", arguments) == [p for p in signature.parameters if p != "self"]
 
 
 def test_the_table_of_methods_is_current(tmp_path):

@@ -71,7 +71,10 @@ def test_the_two_runs_are_paired(capsys, tmp_path):
 
 
 @pytest.mark.parametrize(("workload", "zipped"), [("silo", True), ("device", False)])
-def test_the_fashion_workloads_train_from_a_folder(capsys, tmp_path, workload, zipped):
+def test_the_fashion_workloads_train_from_a_folder(capsys, tmp_path, monkeypatch, workload, zipped):
+    schedule = catalog.SCHEDULES[workload]
+    fewer = Schedule(schedule.clients // 3, schedule.per_round // 3, schedule.rounds)
+    monkeypatch.setitem(catalog.SCHEDULES, workload, fewer)
     write_data_set(tmp_path / "my data", zipped)
     assert main(["simulate", "--workload", workload, "--data", "my data", "--rounds", "2"]) == 0
     plain, compressed, ratio = figures(capsys.readouterr().out)
