@@ -37,8 +37,8 @@ def test_the_rate_is_met_and_the_error_is_far_below_plain_rounding(bits):
 def test_noise_gets_no_factors_and_an_error_near_the_scalar_bound(bits):
     x = normal(300, 300)
     compressed = fedcomp.from_spec(f"lowrank(bits={bits})").compress(x)
-    assert len(compressed.parts) == 3
-    assert relative_error(compressed.decode(), x) < 1.53 * 4.0**-bits
+    assert len(compressed._encoded.parts) == 3
+    assert relative_error(compressed._encoded.decode(), x) < 1.53 * 4.0**-bits
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])

@@ -92,7 +92,7 @@ def test_size_follows_the_formula(spec):
     else:
         assert 0 <= compressed.nbytes - bits / 8 <= 14
     header = len(fedcomp.encode({"0": x}, spec, seed=0)) - compressed.nbytes
-    assert header < 35 + len(str(compressed.method))
+    assert header < 35 + len(str(compressed._encoded.method))
 
 
 def table(name, bits, signed=True):

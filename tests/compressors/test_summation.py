@@ -108,7 +108,7 @@ def test_what_a_given_norm_clips_is_carried_once():
 
 @pytest.mark.parametrize("name", [name for name in SHARED if "biased" not in name])
 def test_the_mean_of_many_clients_converges_on_their_update(name):
-    x, clients = normal(200), 250
+    x, clients = normal(200), 400
     norm = float(np.linalg.norm(x)) if "nuqsgd" in name else 4
     bits = "[2, 4]" if name.endswith("scale") else 2
     blocks = ", k=50, rescale=true" if "rand_k" in name else ""
@@ -116,7 +116,7 @@ def test_the_mean_of_many_clients_converges_on_their_update(name):
         fedcomp.encode({"x": x}, f"{name}({bits}, norm={norm}{blocks})", seed=seed)
         for seed in range(clients)
     ]
-    spread = np.std([fedcomp.decode(payload)["x"] for payload in payloads], axis=0)
+    spread = np.std([fedcomp.decode(payload)["x"] for payload in payloads], axis=0, dtype=float)
     scores = (fedcomp.decode_sum(payloads)["x"] / clients - x)[spread > 0] / spread[spread > 0]
     assert clients * np.mean(scores**2) < 1.4
 

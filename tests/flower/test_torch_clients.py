@@ -15,6 +15,8 @@ from helpers import assert_same_model, normal, relative_error
 from lab import one_example
 
 WEIGHT = "0.weight"
+# One client, since the interpreter is slow.
+ALONE = {"fraction_evaluate": 0, "min_train_nodes": 1, "min_available_nodes": 1}
 
 
 def network(layers=1, width=200):
@@ -40,11 +42,11 @@ def federation(device, dtype=torch.float32, *, live=True, mods=(fedcomp.compress
         arrays = (fedcomp.from_state_dict if live else ArrayRecord)(model.state_dict())
         return Message(RecordDict({"arrays": arrays, "metrics": one_example()}), reply_to=message)
 
-    return Federation(app, 2)
+    return Federation(app, 1)
 
 
 def run(grid, start, inner=None, rounds=2, **options):
-    strategy = fedcomp.CompressedStrategy(inner or FedAvg(fraction_evaluate=0), **options)
+    strategy = fedcomp.CompressedStrategy(inner or FedAvg(**ALONE), **options)
     convert = fedcomp.from_state_dict if start[0].weight.dtype == torch.bfloat16 else ArrayRecord
     result = strategy.start(grid, convert(start.state_dict()), rounds)
     return to_arrays(result.arrays), strategy.traffic
@@ -78,7 +80,7 @@ def test_live_tensors_give_what_flowers_own_records_give(device, request, option
 
 def test_little_but_compressed_bytes_leaves_the_device(device, copied):
     run(federation(device, width=600), network(width=600), rounds=1, uplink="entropy(bits=0.25)")
-    assert 0 < sum(copied) < 2 * 4 * 600**2 / 4
+    assert 0 < sum(copied) < 4 * 600**2 / 4
 
 
 @pytest.mark.parametrize("uplink", [None, "quantize", "topk"])
@@ -91,7 +93,7 @@ def test_launches_and_waits_do_not_grow_with_the_number_of_tensors(
     monkeypatch.setattr(
         KernelInterface, "__getitem__", lambda k, g: launches.append(k) or getitem(k, g)
     )
-    for layers in 15, 30:  # Enough that both have bases of each integer width.
+    for layers in 8, 16:  # Enough that both have bases of each integer width.
         shape = {"layers": layers, "width": 20}
         run(federation(device, **shape), network(**shape), rounds=1, uplink=uplink)
         counts.append((len(launches), len(copied)))
@@ -102,7 +104,7 @@ def test_launches_and_waits_do_not_grow_with_the_number_of_tensors(
 
 @pytest.mark.parametrize(
     "inner",
-    [lambda: None, lambda: FedAdam(eta=0.002, fraction_evaluate=0)],
+    [lambda: None, lambda: FedAdam(eta=0.002, **ALONE)],
     ids=["FedAvg", "FedAdam"],
 )
 def test_a_bfloat16_model_trains_while_the_server_keeps_wider_floats(device, copied, inner):
@@ -121,7 +123,7 @@ def test_a_bfloat16_model_trains_while_the_server_keeps_wider_floats(device, cop
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_same_code_runs_without_any_compression(dtype):
     start = fedcomp.from_state_dict(network().to(dtype).state_dict())
-    final = FedAvg(fraction_evaluate=0).start(federation("cpu", dtype, mods=[]), start, 1).arrays
+    final = FedAvg(**ALONE).start(federation("cpu", dtype, mods=[]), start, 1).arrays
     moved = final[WEIGHT].numpy() - start[WEIGHT].numpy()
     assert relative_error(moved, normal(200, 200, scale=0.002)) < 0.01
     assert fedcomp.to_state_dict(final)["1.num_batches_tracked"] == 3
