@@ -13,6 +13,7 @@ from ._compressors.transfer import plot_transfer
 from ._payload.payload import Payload, decode, encode
 from ._payload.sums import decode_sum
 from ._spec.registry import register
+from ._sync.downlink import auto as _auto  # noqa: F401 (importing it registers its name)
 from ._wire.fields import PayloadError
 
 if TYPE_CHECKING:

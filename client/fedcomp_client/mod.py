@@ -55,7 +55,8 @@ def _handle(
     message: Message, context: Context, call_next: _Next, checkpoint: Checkpoint
 ) -> Message:
     node = message.metadata.dst_node_id
-    session = ClientSession(state_of(context), node, checkpoint, records.channel)
+    partition = context.node_config.get(records.PARTITION_KEY)
+    session = ClientSession(state_of(context), node, checkpoint, records.channel, partition)
     try:
         return _answer(session, message, context, call_next)
     except Refusal as refusal:

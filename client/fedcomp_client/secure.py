@@ -12,7 +12,7 @@ from fedcomp._flower.secagg import PLAN_KEY, WEIGHT_KEY, weight_in
 from fedcomp._sync.client_state import Shelf
 from fedcomp._sync.secagg.plan import read_plan, write_masked
 from fedcomp._sync.secagg.vectors import contribute
-from fedcomp._wire.envelope import fingerprint
+from fedcomp._sync.seeds import rounding_seed
 
 from .storage import state_of
 
@@ -43,7 +43,7 @@ def secure_mod(
         return records.refusal(message, f"this client cannot use its settings: {error}")
     state = state_of(context)
     memory = state.load(Shelf.SECAGG, _CHANNEL).branch(received, plan.round)
-    seed = int.from_bytes(fingerprint(plan.round, message.metadata.dst_node_id))
+    client = message.metadata.dst_node_id, context.node_config.get(records.PARTITION_KEY)
     weights: list[MetricRecord] = []
 
     def train(message: Message, context: Context) -> Message:
@@ -53,6 +53,7 @@ def secure_mod(
         content = reply.content
         weights.append(content.metric_records[WEIGHT_KEY])
         trained = records.to_arrays(content.array_records[_REPLY_KEY]) or {}
+        seed = rounding_seed(plan.seed, plan.round, _CHANNEL, *client, trained)
         try:
             weight = weight_in(weights[0])
             vectors = contribute(

@@ -53,7 +53,7 @@ def to_state_dict(
         name: held
         for name, held in sources.items()
         if isinstance(held, LatticeTensor)
-        and held.lattice > 0
+        and held.plain_step
         and held.tensor_spec.dtype == np.float32
     }
     found = {}
@@ -62,7 +62,9 @@ def to_state_dict(
         placed = batches.place(integers, dict.fromkeys(compact, marker))
         found = batches.materialize(
             {
-                name: Difference(None, placed[name], -held.step, None, held.tensor_spec.shape)
+                name: Difference(
+                    None, placed[name], -(held.plain_step or 0), None, held.tensor_spec.shape
+                )
                 for name, held in compact.items()
             }
         )

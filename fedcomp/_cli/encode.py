@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("output", type=Path, help="the payload to write, such as model.fc")
     add(
         "--method",
-        default="quantize(bits=8, rounding=nearest)",
+        default="auto",
         metavar="SPEC",
-        help="default: %(default)s",
+        help="default: auto, which rounds each tensor as finely as its content needs",
     )
     add("--seed", type=int, help="the same seed gives the same bytes")
 
@@ -42,3 +42,6 @@ def run(arguments: argparse.Namespace) -> None:
         f"{rounded(trial.bits)} bits a value, {rounded(trial.ratio)}x against float32, "
         f"error {trial.error:.2g}"
     )
+    if trial.worst and trial.worst[1]:
+        name, error_of_worst = trial.worst
+        print(f"The worst tensor is {printable(repr(name))}, with error {error_of_worst:.2g}")

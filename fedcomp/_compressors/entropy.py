@@ -105,31 +105,35 @@ class Entropy(Quantizer):
         done: dict[str, Parts] = {}
 
         def cost(step: float) -> float:
-            done.update(self._code(model, peaks, step, context))
+            done.update(self._code(model, peaks, _steps(model, step, context), context))
             return sum(_coded_length(parts) for parts in done.values())
 
         step = self._estimate_step(model, peaks, context)
-        if sum(map(tensors.size_of, model.values())) <= _WHOLE:
-            cost(step)
-        else:
+        if sum(map(tensors.size_of, model.values())) > _WHOLE:
             # Here the noise barely affects the size, so choosing by size adds no bias to speak of.
-            search(cost, self._budget(model, context), step, model, peaks, tolerance=0.03)
-        return done
+            step = search(cost, self._budget(model, context), step, model, peaks, tolerance=0.03)
+        # What a limit costs comes on top of the rate, so that the other tensors do not pay for it.
+        wanted = _steps(model, step, context)
+        limited = {name: min(x, context.step_limits.get(name, x)) for name, x in wanted.items()}
+        left = {name: x for name, x in limited.items() if name not in done or x < wanted[name]}
+        return done | self._code(model, peaks, left, context)
 
     def _estimate_step(
         self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext
     ) -> float:
         """Find the step on samples, with other noise than will be sent."""
         total = sum(map(tensors.size_of, model.values()))
-        samples, weights = _samples(model)
+        samples, weights = _samples(model, context.step_scales)
         sample_peaks = {
-            name: peaks.get(name) or tensors.peak(x) or max(peaks.values())
+            name: peaks.get(name, 0) / context.step_scales.get(name, 1)
+            or tensors.peak(x)
+            or max(peaks.values())
             for name, x in samples.items()
         }
         pilot = EncodeContext(context.seed ^ 1 << 63)
 
         def cost(step: float) -> float:
-            coded = self._code(samples, sample_peaks, step, pilot)
+            coded = self._code(samples, sample_peaks, dict.fromkeys(samples, step), pilot)
             return sum(weights[name] * _coded_length(parts) for name, parts in coded.items())
 
         mass = sum(weights[name] * np.abs(x).sum(dtype=float) for name, x in samples.items())
@@ -149,10 +153,12 @@ class Entropy(Quantizer):
         self,
         model: Mapping[str, Tensor],
         peaks: Mapping[str, float],
-        step: float,
+        steps: Mapping[str, float],
         context: EncodeContext,
     ) -> dict[str, Parts]:
-        codes = {name: step_code(max(step, finest_step(peaks[name]))) for name in model}
+        """Code the tensors that have a step here."""
+        codes = {name: step_code(max(x, finest_step(peaks[name]))) for name, x in steps.items()}
+        model = {name: model[name] for name in steps}
         segments: dict[str, list[bytes]] = {name: [] for name in model}
         for kernels, names, operands in batches.by_back_end(model):
             factors = [float(np.float32(1) / np.float32(step_value(codes[name]))) for name in names]
@@ -162,6 +168,10 @@ class Entropy(Quantizer):
             for i, data in parallel.each(code, work, sum(map(len, operands))):
                 segments[names[i]].append(data)
         return {name: [codes[name], join_segments(segments[name])] for name in model}
+
+
+def _steps(model: Mapping[str, Tensor], step: float, context: EncodeContext) -> dict[str, float]:
+    return {name: step * context.step_scales.get(name, 1) for name in model}
 
 
 def _code_segment(shapes: list[Shape], segment: Segment) -> tuple[int, bytes]:
@@ -181,8 +191,10 @@ def _coded_length(parts: Parts) -> int:
     return max(0, packed_length(parts) - _FRAMING)
 
 
-def _samples(model: Mapping[str, Tensor]) -> tuple[dict[str, Array], dict[str, float]]:
-    """Return samples on the host, and how many values each of their values stands for.
+def _samples(
+    model: Mapping[str, Tensor], scales: Mapping[str, float]
+) -> tuple[dict[str, Array], dict[str, float]]:
+    """Return samples on the host, over their scales, and how many values each value stands for.
 
     Runs from all over a tensor keep the local structure that the coder uses. A sample pays as much
     as its whole tensor for the coder's learning, so those of large tensors are pooled.
@@ -200,6 +212,7 @@ def _samples(model: Mapping[str, Tensor]) -> tuple[dict[str, Array], dict[str, f
         name: x if name in runs else x.reshape(model[name].shape)
         for name, x in batches.fetch(batches.gather(model, runs)).items()
     }
+    samples |= {name: x / np.float32(scales[name]) for name, x in samples.items() if name in scales}
     weights = {name: tensors.size_of(model[name]) / x.size for name, x in samples.items()}
     if pooled := [name for name in runs if len(runs[name]) > _LEAST_RUNS]:
         pool = np.concatenate([samples.pop(name) for name in pooled])

@@ -26,6 +26,7 @@ from .lazy import NUMPY, LazyArray
 # A client without the mod fails with an error that quotes this, which tells its user what to add.
 STYPE = "fedcomp.compression_mod"
 MISS_KEY = "fedcomp.miss"
+PARTITION_KEY = "partition-id"  # In a node's config, by Flower's convention.
 # Where the legacy API puts the model, by type of message.
 LEGACY_KEYS = {
     MessageType.TRAIN: "fitins.parameters",

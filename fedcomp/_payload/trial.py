@@ -19,13 +19,17 @@ _WARM_UP = 2**20
 
 @dataclass(frozen=True)
 class Trial:
-    """``error`` is squared error over squared norm, for the tensors that may be rounded."""
+    """``error`` is squared error over squared norm, for the tensors that may be rounded.
+
+    ``worst`` is the tensor for which that is largest, and its own figure.
+    """
 
     values: int
     nbytes: int
     error: float
     encode_seconds: float
     decode_seconds: float
+    worst: tuple[str, float] | None
 
     @property
     def bits(self) -> float:
@@ -65,16 +69,20 @@ def attempt(
     encoded = time.perf_counter()
     payload = Payload(data)
     decoding, sums = time.perf_counter() - encoded, np.zeros(2)
+    errors = {}
     for name, x in arrays.items():
         before = time.perf_counter()
         decoded = payload[name]
         decoding += time.perf_counter() - before
         if name not in unscored and tensors.can_round(x):
-            sums += _squares(x.reshape(-1), decoded.reshape(-1))
+            own = _squares(x.reshape(-1), decoded.reshape(-1))
+            sums += own
+            errors[name] = float(own[0] / own[1]) if own[1] else 0.0
         del decoded
     error = float(sums[0] / sums[1]) if sums[1] else 0.0
     values = sum(x.size for x in arrays.values())
-    return data, Trial(values, len(data), error, encoded - started, decoding)
+    worst = max(errors.items(), key=lambda item: item[1], default=None)
+    return data, Trial(values, len(data), error, encoded - started, decoding, worst)
 
 
 def _squares(x: Array, decoded: Array) -> tuple[float, float]:

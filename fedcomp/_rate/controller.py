@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.entropy import Entropy
@@ -13,6 +15,13 @@ from .statistics import RoundStats
 MIN_BYTES = 512
 
 
+class TensorLimits(NamedTuple):
+    """For a tensor that clients train: the size of their updates, and the error it can bear."""
+
+    update: float
+    error: float
+
+
 @dataclass(frozen=True)
 class DownlinkTarget:
     """What the next version should cost, and the limits on its steps.
@@ -20,22 +29,36 @@ class DownlinkTarget:
     One round's difference takes ``bits`` a value before the step is multiplied by ``stretch``.
     No step is more than ``coarsest`` times its tensor's mean magnitude: when a model moves far in
     a round, clients must still receive that model.
+
+    With ``tensors``, the target guards quality: a tensor that is not listed there has not been
+    measured, and gets a fine step, and a tiny record is exact.
     """
 
     bits: float
     coarsest: float
     rough_start: bool = False
     stretch: float = 1
-    largest_step: float = math.inf
     min_bytes: int = MIN_BYTES
+    tensors: Mapping[str, TensorLimits] | None = None
 
 
 @dataclass(frozen=True)
 class RatePlan:
-    """How finely to send one record in each direction."""
+    """How finely to send one record in each direction.
+
+    Attributes
+    ----------
+    noise_limits
+        For tensors that need a finer uplink than the rest: the most noise, over the energy of the
+        update, that a reply may have.
+    spread_limit
+        The most noise that a reply may have in any tensor, over that tensor's variance.
+    """
 
     uplink: Compressor
     downlink: DownlinkTarget
+    noise_limits: Mapping[str, float] = field(default_factory=dict)
+    spread_limit: float = math.inf
 
 
 class RateController(ABC):

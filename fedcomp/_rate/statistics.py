@@ -8,28 +8,67 @@ from .traffic import Traffic
 
 
 class UpdateStats(NamedTuple):
-    """Sums over a sample of one tensor's values, in one round.
+    """What one round showed of one tensor. Each figure is a mean over its values.
 
     Attributes
     ----------
-    values
-        The size of the sample.
-    weight, update, aggregate
-        The sums of the magnitudes of the tensor, of one client's update on average, and of all
-        the updates added together. Stochastic rounding keeps the second, however coarse it is.
+    values, replies
+        How many values were measured, and in how many replies they had changed.
+    weight, spread
+        The tensor's magnitude, and its variance.
+    update
+        The magnitude of a client's update. Stochastic rounding keeps this, however coarse it is.
+    energy, noise
+        The square of a client's update, and the variance that compression added to it.
+    aggregate
+        The square of the mean of the updates, as they were decoded.
+    followed
+        The squared cosine between that mean and the way that the server's tensor then moved.
     error
-        The sum of squares of the published tensor's rounding error.
-    undone, undone_square
-        The sum of minus that error times the mean update, and the sum of those terms' squares.
+        The square of the published tensor's rounding error.
+    stiffness, stiffness_variance
+        This round's estimate of the share of that error which training undoes, and its variance.
+    is_weight, is_replaced
+        Whether the clients rounded it to a shared step, and whether they computed it afresh.
     """
 
-    values: float
+    values: int
+    replies: int
     weight: float
+    spread: float
     update: float
+    energy: float
+    noise: float
     aggregate: float
+    followed: float = 1
     error: float = 0
-    undone: float = 0
-    undone_square: float = 0
+    stiffness: float = 0
+    stiffness_variance: float = float("inf")
+    is_weight: bool = True
+    is_replaced: bool = False
+
+
+class NoiseCost(NamedTuple):
+    """What noise does to one tensor, judged from all rounds so far.
+
+    Attributes
+    ----------
+    stiffness
+        The share of a random error in the tensor that a round of training takes back.
+    signal
+        The mean square of the aggregate, without the noise.
+    """
+
+    stiffness: float
+    signal: float
+
+    def undone_share(self, variance: float) -> float:
+        """Return the share of the next round's work that goes into undoing this much noise."""
+        return self.stiffness * variance / self.signal if self.signal else float(variance > 0)
+
+    def bearable(self, share: float) -> float:
+        """Return the variance whose undone share is this."""
+        return share * self.signal / self.stiffness if self.stiffness else float("inf")
 
 
 class DownloadStats(NamedTuple):
@@ -41,9 +80,14 @@ class DownloadStats(NamedTuple):
 
 @dataclass(frozen=True)
 class RoundStats:
-    """``cohort`` clients are about to train. ``traffic`` has the run's finished rounds."""
+    """``cohort`` clients are about to train. ``traffic`` has the run's finished rounds.
+
+    ``random_start`` says that the run's first model looked freshly drawn.
+    """
 
     cohort: int = 0
     tensors: Mapping[str, UpdateStats] = field(default_factory=dict)
     downloads: Sequence[DownloadStats] = ()
     traffic: Sequence[Traffic] = ()
+    costs: Mapping[str, NoiseCost] = field(default_factory=dict)
+    random_start: bool = False

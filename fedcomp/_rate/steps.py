@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +14,13 @@ _SAMPLE = 2**16
 _FARTHEST = 100
 
 
-def stride_for(arrays: Collection[Array]) -> int:
+def stride_for(arrays: Collection[Array], sample: int = _SAMPLE) -> int:
     """Return the stride of a sample that visits every column of these tensors.
 
     One that divides a row would see, say, one corner of each 3x3 kernel, which may not train.
     """
     rows = {math.prod(x.shape[1:]) for x in arrays if x.size}
-    least = sum(x.size for x in arrays) // _SAMPLE | 1
+    least = sum(x.size for x in arrays) // sample | 1
     return next(n for n in itertools.count(least, 2) if all(math.gcd(n, row) == 1 for row in rows))
 
 
@@ -28,10 +29,16 @@ def ordinary(means: Sequence[float], sizes: Sequence[float]) -> list[bool]:
 
     BatchNorm's few statistics move thousands of times as far as weights, and would set any mean.
     """
-    order = np.argsort(means)
-    counts = np.cumsum((np.array(sizes) * np.greater(means, 0))[order])
-    median = means[order[np.searchsorted(counts, counts[-1] / 2)]]
+    median = weighted_median(
+        means, [size * (mean > 0) for mean, size in zip(means, sizes, strict=True)]
+    )
     return [bool(mean <= _FARTHEST * median) for mean in means]
+
+
+def weighted_median(values: Sequence[float], weights: Sequence[float]) -> float:
+    order = np.argsort(values)
+    totals = np.cumsum(np.array(weights)[order])
+    return float(values[order[np.searchsorted(totals, totals[-1] / 2)]])
 
 
 def ordinary_samples(samples: Sequence[Array]) -> list[bool]:
@@ -61,6 +68,28 @@ def bits_for_noise(variance: float, magnitude: float) -> float:
     """
     step = _bisect(lambda s: 1 / (1 / (s * magnitude) + 6 / s**2) < variance, magnitude)
     return _laplace_bits(magnitude / step)
+
+
+def laplace_step(bits: float) -> float:
+    """Return the step, over their mean magnitude, at which Laplace values cost so many bits."""
+    return _bisect(lambda step: _laplace_bits(1 / step) > bits, 1)
+
+
+def laplace_noise(step: Any, magnitude: Any) -> Any:
+    """Return the variance that stochastic rounding adds to Laplace values. Takes arrays too."""
+    mean = np.clip(magnitude / step, 1e-300, 1e3)
+    return step**2 * (mean / np.tanh(0.5 / mean) - 2 * mean**2)
+
+
+def step_for_noise(variance: float, magnitude: float) -> float:
+    """Undo :func:`laplace_noise`."""
+    around = max(math.sqrt(6 * variance), variance / magnitude)
+    return _bisect(lambda step: laplace_noise(step, magnitude) < variance, around)
+
+
+def nominal_noise(bits: float) -> float:
+    """Return the noise over the energy of Laplace values that are rounded at this rate."""
+    return float(laplace_noise(laplace_step(bits), 1) / 2)
 
 
 def _laplace_bits(mean: float) -> float:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Traffic:
-    """Serialised bytes of array payloads, against the same arrays as float32.
+    """Serialised bytes of array payloads, against two baselines.
+
+    ``plain_up`` and ``plain_down`` are what Flower alone would have sent, in the arrays' own
+    dtypes. ``float32_up`` and ``float32_down`` count every value as four bytes.
 
     fedcomp's headers, first downloads and repeated sends all count. Flower's own framing, configs
     and metrics do not, on either side of the ratio.
@@ -15,10 +18,18 @@ class Traffic:
     bytes_down: int = 0
     float32_up: int = 0
     float32_down: int = 0
+    plain_up: int = 0
+    plain_down: int = 0
+
+    @property
+    def saving(self) -> float:
+        """How many times fewer bytes moved than without fedcomp. It is 1 before any have."""
+        moved = self.bytes_up + self.bytes_down
+        return (self.plain_up + self.plain_down) / moved if moved else 1.0
 
     @property
     def ratio(self) -> float:
-        """The total ratio, over both directions. It is 1 before anything has moved."""
+        """The total ratio against float32. It is 1 before anything has moved."""
         moved = self.bytes_up + self.bytes_down
         return (self.float32_up + self.float32_down) / moved if moved else 1.0
 

@@ -5,6 +5,7 @@ A config cannot hold None, so there the empty string leaves an option unset.
 
 import contextlib
 import math
+import operator
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -38,3 +39,24 @@ def _number(value: object, units: Mapping[str, float]) -> object:
         with contextlib.suppress(ValueError):
             return float(match[1]) * units.get(match[2], 1) if match else value
     return value
+
+
+def seed(value: object) -> int | None:
+    if value is None or word(value) == "":
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        if not isinstance(value, bool):
+            return int(word(value)) if isinstance(value, str) else operator.index(value)  # type: ignore[arg-type]
+    return arguments.integer("seed", _number(value, {}), -(2**53), 2**53)
+
+
+def patterns(what: str, value: object) -> tuple[str, ...]:
+    """Read a list of patterns, or one string of them with commas between."""
+    if isinstance(value, str) or value is None:
+        text = word(value or "")
+        # A run config has no lists, so people write one out inside a string.
+        is_written_list = re.fullmatch(r"""\[\s*(["'].*["']\s*,?\s*)?\]""", text, re.DOTALL)
+        value = (text[1:-1] if is_written_list else text).split(",")
+    if not isinstance(value, list | tuple | set) or not all(isinstance(x, str) for x in value):
+        raise TypeError(f'{what} takes names or patterns, as in "bn*, *.bias", not {value!r}')
+    return tuple(filter(None, map(word, sorted(value) if isinstance(value, set) else value)))

@@ -4,63 +4,92 @@ from dataclasses import dataclass, field
 
 from fedcomp._compressors.base import Compressor
 from fedcomp._rate.statistics import DownloadStats
+from fedcomp._wire.versions import FIRST_VERSION
 
 from .agreement import NormAgreement
-from .channel import Channel
 from .downlink.message import ClientInventory, UploadRequest, write_download
-from .downlink.publisher import Publication
+from .downlink.publication import Publication
 from .journal import Journal
+from .lineage import Lineage
 from .messages import LazyTensor
-from .uplink.message import Upload
+from .uplink.guide import UplinkGuide
+from .uplink.reader import Upload
 from .uplink.reply import checked_tensors
 
 
 @dataclass(frozen=True, eq=False)
-class Broadcast:
-    """The terms that those clients share. Each distinct download is encoded once.
+class UplinkTerms:
+    """How the clients of a broadcast should upload.
 
     Attributes
     ----------
-    uplink
-        None if no upload is wanted.
+    first_format_uplink
+        Takes the place of ``uplink`` for a client that cannot read the guide.
     agreement
         For an uplink whose clients share a norm.
     norm_bound
         The length to which a decoded update is scaled back.
     is_private
-        Clients see the steps, so under privacy those must not follow the updates.
+        Clients see the steps and the guide, so under privacy nothing is learnt from uploads.
     """
 
-    channel: Channel
-    publication: Publication
-    journal: Journal
-    round_index: int
-    uplink: Compressor | None
+    uplink: Compressor
+    first_format_uplink: Compressor
+    guide: UplinkGuide
     agreement: NormAgreement | None
     norm_bound: float | None
     is_private: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Broadcast:
+    """Each distinct download is encoded once. ``terms`` is None if no upload is wanted."""
+
+    lineage: Lineage
+    publication: Publication
+    journal: Journal
+    round_index: int
+    terms: UplinkTerms | None
+    is_measured: bool = True
     _downloads: dict[object, tuple[bytes, dict[str, int]]] = field(default_factory=dict, repr=False)
 
-    def download(self, inventory: ClientInventory, request: UploadRequest, reads: int) -> bytes:
-        """Return the payload for a client that has this, and reads formats up to ``reads``."""
-        if (key := (inventory, request, reads)) not in self._downloads:
-            self._downloads[key] = write_download(self.publication, *key)
+    def download(
+        self, inventory: ClientInventory, request: UploadRequest, format_version: int, slot: int
+    ) -> bytes:
+        if (key := (inventory, request, format_version, slot)) not in self._downloads:
+            notes = self.terms.guide.write(list(self.publication.version)) if self.terms else {}
+            if self.terms and request.uplink != str(self.terms.uplink):
+                notes["uplink"] = str(self.terms.uplink)
+            notes |= {"slot": slot} if slot else {}
+            self._downloads[key] = write_download(self.publication, *key[:3], notes)
         data, costs = self._downloads[key]
-        self.journal.note_costs(self.channel.name, "bytes_down", costs)
+        self.journal.note_costs(self.lineage.name, "bytes_down", costs)
         values = max(sum(x.size for x in self.publication.exact.values()), 1)
         behind = self.publication.versions_since(inventory.digest)
-        self.channel.note_download(DownloadStats(8 * len(data) / values, behind))
+        self.lineage.note_download(DownloadStats(8 * len(data) / values, behind))
         return data
 
-    def read_upload(self, data: bytes, node: int) -> tuple[dict[str, LazyTensor], int]:
-        """Return an upload's tensors, and the newest format that its client reads."""
-        assert self.uplink
-        sent, channel = self.publication, self.channel
-        upload = Upload(data, sent.exact, sent.version, self.uplink)
-        self.journal.note_costs(channel.name, "bytes_up", upload.costs)
-        sampler = None if self.is_private else channel.sampler
-        found = checked_tensors(upload, sent, node, sampler, self.norm_bound)
-        channel.publisher.note_integers({n: s for n, s in upload.layout.items() if n in sent.exact})
+    def read_upload(
+        self, data: bytes, node: int, format_version: int, asked: Compressor
+    ) -> tuple[dict[str, LazyTensor], int]:
+        """Return an upload's tensors, and the newest format that its client reads.
+
+        The download was in ``format_version``, and its body ``asked`` for that uplink.
+        """
+        terms, sent, lineage = self.terms, self.publication, self.lineage
+        assert terms
+        base = sent.view(format_version).version
+        upload = Upload(
+            data, sent.exact, base, lambda v: asked if v == FIRST_VERSION else terms.uplink
+        )
+        self.journal.note_costs(lineage.name, "bytes_up", upload.costs)
+        sampler = lineage.sampler if self.is_measured and not terms.is_private else None
+        found = checked_tensors(upload, sent, node, sampler, terms.norm_bound)
+        lineage.note_upload(self.round_index, sent)
+        if not terms.is_private:
+            lineage.publisher.note_replied(
+                {n: t for n, t in upload.layout.items() if n in sent.exact}
+            )
         if upload.norm is not None:
-            channel.norms.note(self.round_index, upload.norm)
+            lineage.norms.note(self.round_index, upload.norm)
         return found, upload.reads

@@ -1,39 +1,73 @@
-"""The server's side of one record, from round to round."""
+"""Tells apart the models that an app sends under one record's name."""
 
-from collections.abc import Sequence
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
-from fedcomp._rate.controller import RatePlan
-from fedcomp._rate.statistics import DownloadStats, RoundStats
-from fedcomp._rate.traffic import Traffic
+import numpy as np
 
-from .agreement import NormHistory
-from .config import Config
-from .downlink.publisher import Publisher
-from .uplink.sampler import UpdateSampler
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Array, Shape
+from fedcomp._rate.steps import stride_for
+
+from .downlink.message import MOST_SLOTS
+from .lineage import Lineage
+
+# A few values of each of a model's largest tensors, by name and shape.
+_Sketch: TypeAlias = dict[tuple[str, Shape], Array]
+
+_TENSORS, _VALUES = 8, 256
+_MOST_SKETCHES = 256
+# A model has come back if it is this many times nearer to an earlier one than to any latest one.
+_NEARER = 4
 
 
 class Channel:
-    """Collects what the record's messages show, and has its rate controller plan from that."""
+    """Gives each model to the lineage that it continues.
 
-    def __init__(self, name: str, config: Config, planned_rounds: int | None) -> None:
-        self.name, self._config = name, config
-        self.publisher = Publisher(config.downlink_compressor)
-        self.controller = config.controller(planned_rounds)
-        self.sampler, self.norms = UpdateSampler(), NormHistory()
-        self._downloads: list[DownloadStats] = []
-        # Whether any node that was asked had a part of the first model. None until one answers.
-        self._checkpoint_found: bool | None = None
+    One model may move any distance in a round, so a jump proves nothing, and is published finely
+    as a replacement. A jump back to an earlier model does, and starts another lineage.
+    """
 
-    def note_download(self, download: DownloadStats) -> None:
-        self._downloads.append(download)
+    def __init__(self, new_lineage: Callable[[int], Lineage]) -> None:
+        self._new_lineage = new_lineage
+        self.lineages = [new_lineage(0)]
+        self._earlier: deque[_Sketch] = deque(maxlen=_MOST_SKETCHES)
 
-    def note_checkpoint(self, *, found: bool) -> None:
-        self._checkpoint_found = self._checkpoint_found or found
+    def lineage_for(self, model: Mapping[str, Array]) -> tuple[Lineage, bool]:
+        """Return a model's lineage, and whether it must share that with other models."""
+        sketch = _sketch(model)
+        lasts = (lineage.publisher.last for lineage in self.lineages)
+        latest = [_sketch(last.exact if last else {}) for last in lasts]
+        distances = [_distance(sketch, each) for each in latest]
+        slot = int(np.argmin(distances))
+        if not distances[slot]:
+            return self.lineages[slot], False
+        has_returned = any(
+            _NEARER * _distance(sketch, old) < distances[slot] for old in self._earlier
+        )
+        if has_returned and len(self.lineages) < MOST_SLOTS:
+            self.lineages.append(self._new_lineage(len(self.lineages)))
+            return self.lineages[-1], False
+        self._earlier.append(latest[slot])
+        return self.lineages[slot], has_returned
 
-    def plan(self, cohort: int, finished: Sequence[Traffic]) -> RatePlan:
-        """Return the rates for a batch of messages, of which ``cohort`` are for training."""
-        downloads, self._downloads = self._downloads, []
-        self.controller.observe(RoundStats(cohort, self.sampler.drain(), downloads, finished))
-        if self._checkpoint_found is False:
-            self.publisher.origin.clear()
-        return self._config.override(self.controller.plan())
+
+def _sketch(model: Mapping[str, Array]) -> _Sketch:
+    floats = [name for name, x in model.items() if tensors.is_float(x.dtype) and x.size]
+    found = {}
+    for name in sorted(floats, key=lambda name: -model[name].size)[:_TENSORS]:
+        x = model[name]
+        sample = x.reshape(-1)[:: stride_for([x], _VALUES)].astype(float)
+        found[name, x.shape] = np.nan_to_num(sample, posinf=0, neginf=0).clip(-1e150, 1e150)
+    return found
+
+
+def _distance(a: _Sketch, b: _Sketch) -> float:
+    """Return the mean relative distance of two models' tensors. One that either lacks is at 1."""
+    total = 0.0
+    for key in a.keys() & b.keys():
+        if gap := np.linalg.norm(a[key] - b[key]):
+            total += gap / math.hypot(np.linalg.norm(a[key]), np.linalg.norm(b[key]))
+    return (total + len(a.keys() ^ b.keys())) / max(len(a.keys() | b.keys()), 1)

@@ -1,14 +1,16 @@
 """A client's side of one message: the models in it, and the reply to it."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from fedcomp._arrays.tensors import Model
 from fedcomp._compressors.base import from_spec
 from fedcomp._compressors.context import EncodeContext, Slot
 from fedcomp._compressors.shared_norm import Proposal, SharedNorm
-from fedcomp._wire.envelope import fingerprint
 from fedcomp._wire.fields import PayloadError
+from fedcomp._wire.versions import version_for
 
 from . import pending_reply
 from .client_state import ClientState, Memory, Shelf
@@ -17,8 +19,10 @@ from .downlink.message import Download, read_download, write_miss
 from .lattice import Version
 from .messages import counterpart
 from .proposals import Ask, Stage, write_proposal
+from .seeds import rounding_seed
 from .uplink import caps
-from .uplink.message import write_upload
+from .uplink.guide import Protection
+from .uplink.writer import write_upload
 
 
 class Refusal(Exception):
@@ -48,6 +52,7 @@ class ClientSession:
 
     A deployed client is a new process for every message, so all that lasts is in ``state``.
     ``channel_of`` gives the name under which a record's versions are kept, from its key.
+    ``partition`` tells this client from the others in every run, as its ``node`` id does in one.
     """
 
     def __init__(
@@ -56,21 +61,25 @@ class ClientSession:
         node: int,
         checkpoint: Checkpoint | None = None,
         channel_of: Callable[[str], str] = str,
+        partition: object = None,
     ) -> None:
         self._state, self._node, self._channel_of = state, node, channel_of
         self._checkpoint = checkpoint or Checkpoint()
+        self._partition = partition
+        self._names: dict[str, str] = {}  # Where each record's state is stored.
         self._memories: dict[str, Memory] = {}
         self._downloads: dict[str, Download] = {}
 
     def receive(self, payloads: Mapping[str, bytes]) -> Missed | Received | Resumed:
-        self._memories = {k: self._state.load(Shelf.MODELS, self._channel_of(k)) for k in payloads}
         try:
             self._downloads = {
-                key: read_download(data, self._memories[key].version, self._checkpoint)
+                key: read_download(data, partial(self._load, key), self._checkpoint)
                 for key, data in payloads.items()
             }
         except PayloadError as error:
-            digests = {key: memory.digest for key, memory in self._memories.items()}
+            for key in payloads.keys() - self._memories.keys():
+                self._load(key, 0)
+            digests = {key: self._memories[key].digest for key in payloads}
             return Missed(write_miss(digests, self._checkpoint, str(error)))
         try:  # Fail before training rather than after.
             for download in self._downloads.values():
@@ -115,7 +124,7 @@ class ClientSession:
         if self._stage:
             self._keep_or_release(self._stage, {answers[key]: records[key] for key in records})
 
-        def write(squeeze: float) -> tuple[tuple[dict[str, bytes], dict[str, Memory]], int]:
+        def write(squeeze: float | None) -> tuple[tuple[dict[str, bytes], dict[str, Memory]], int]:
             after = {key: self._memory_after(key) for key in self._downloads}
             payloads = {
                 key: self._compress(key, arrays, answers[key], after[answers[key]], squeeze)
@@ -129,8 +138,13 @@ class ClientSession:
         except caps.CapError as error:
             raise Refusal(str(error)) from error
         for key, memory in memories.items():
-            self._state.save(Shelf.MODELS, self._channel_of(key), memory)
+            self._state.save(Shelf.MODELS, self._names[key], memory)
         return payloads
+
+    def _load(self, key: str, slot: int) -> Version:
+        self._names[key] = self._channel_of(key) + (f" (model {slot + 1})" if slot else "")
+        self._memories[key] = self._state.load(Shelf.MODELS, self._names[key])
+        return self._memories[key].version
 
     @property
     def _stage(self) -> Stage | None:
@@ -150,19 +164,25 @@ class ClientSession:
         return memory if request.uplink is None else memory.branch(request.received, request.nonce)
 
     def _compress(
-        self, key: str, arrays: Model, sent: str, memory: Memory, squeeze: float
+        self, key: str, arrays: Model, sent: str, memory: Memory, squeeze: float | None
     ) -> bytes:
+        """``squeeze`` is the share of its rate that a reply may take, if it exceeded a cap."""
         download = self._downloads[sent]
         request, shared = download.request, _shared_norm(download)
         residuals, names = memory.residuals[request.nonce], arrays.keys() | download.version.keys()
         for slot in [slot for slot in residuals if slot.tensor not in names]:
             del residuals[slot]
-        seed = int.from_bytes(fingerprint(request.nonce, self._node, key))
+        guide = download.guide
+        if squeeze is not None:
+            guide = replace(guide, protection=min(guide.protection, Protection.CONSTRAINTS))
+        seed = rounding_seed(guide.seed, request.nonce, key, self._node, self._partition, arrays)
         context = EncodeContext.start(
-            seed, residuals, arrays, squeeze=squeeze, shared_norm=shared, make_key=Slot
+            seed, residuals, arrays, squeeze=squeeze or 1, shared_norm=shared, make_key=Slot
         )
         uplink = from_spec(request.uplink or "raw")
-        data = write_upload(arrays, download.version, uplink, context, download.server_reads)
+        data = write_upload(
+            arrays, download.version, uplink, guide, context, version_for(download.server_reads)
+        )
         if shared and request.stage and request.stage.ask != Ask.UPLOAD:
             with_masks = request.stage.ask == Ask.MASKS
             return write_proposal(shared.own if with_masks else Proposal(shared.own.norm))

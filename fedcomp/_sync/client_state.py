@@ -86,15 +86,16 @@ def _write(memory: Memory, run_id: int) -> bytes:
     fields: list[Any] = []
     for position, held in enumerate(memory.version.values()):
         first = firsts.setdefault(id(held), position)
-        fields.append(first if first != position else [held.lattice, held.integers])
+        fields.append(first if first != position else [held.lattice.field, held.integers])
     owed = []
     for nonce, residuals in memory.residuals.items():
         arrays = fetch({str(i): x for i, x in enumerate(residuals.values())}).values()
         if items := [[*slot, x] for slot, x in zip(residuals, arrays, strict=True) if x.any()]:
             owed.append([nonce, items])
     body = [run_id, write_layout(layout_of(memory.version), {}), fields, owed]
-    # Without residuals the formats are alike, and a client that is rolled back can read the first.
-    return seal(Kind.STATE, body, VERSION if owed else FIRST_VERSION)
+    # Wherever the first format will do, a client that is rolled back can still read its state.
+    is_plain = not owed and all(held.lattice.in_first_format for held in memory.version.values())
+    return seal(Kind.STATE, body, FIRST_VERSION if is_plain else VERSION)
 
 
 def _read(data: bytes, run_id: int) -> Memory:

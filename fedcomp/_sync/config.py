@@ -1,16 +1,25 @@
 """A run's settings: the user's options, and what the strategy requires, checked once."""
 
 import enum
+import fnmatch
+import glob
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from fedcomp._compressors.base import RAW, Compressor, from_spec, require_signed
 from fedcomp._compressors.entropy import Entropy
+from fedcomp._compressors.predicates import Glob
+from fedcomp._compressors.rules import Rules, When
+from fedcomp._compressors.summable.maxnorm import shares_between_clients
 from fedcomp._payload.methods import spec_to_send
 from fedcomp._rate.controller import DownlinkTarget, RateController, RatePlan
 from fedcomp._rate.presets import BALANCED, PRESETS, PresetController
 from fedcomp._rate.ratio import RatioController
 from fedcomp._spec import arguments, options
 
+from .uplink.guide import Protection
+
+_PRESET_NAMES = "lossless", *PRESETS, "off"
 _COARSEST_AT_A_FIXED_RATE = 1
 _FINE_UPLINK = Entropy(bits=4, min_bytes=2048)
 
@@ -57,6 +66,8 @@ class Config:
     downlink: Compressor | None
     ratio: float | None
     max_upload_bytes: int | None
+    exact: tuple[str, ...]
+    seed: int | None
     requirements: Requirements = field(default_factory=Requirements)
     uplink_required_by: str | None = None  # The strategy, if it fixed the uplink and not the user.
 
@@ -70,17 +81,27 @@ class Config:
         downlink: Compressor | str | None = None,
         ratio: float | str | None = None,
         max_upload_bytes: int | str | None = None,
+        exact: Sequence[str] | str | None = None,
+        seed: int | str | None = None,
     ) -> "Config":
         """Read options as users type them. Wrong ones are refused here, before any round."""
         preset = "balanced" if options.word(preset) == "" else options.word(preset)
         config = cls(
-            arguments.choice("preset", preset, ["lossless", *PRESETS]),
+            arguments.choice("preset", preset, _PRESET_NAMES),
             _checked("uplink", uplink),
             _checked("downlink", downlink),
             options.ratio(ratio),
             options.cap("max_upload_bytes", max_upload_bytes),
+            options.patterns("exact", exact),
+            options.seed(seed),
             requirements or Requirements(),
         )
+        if config.preset == "off":  # The other options stay in a run config for the other arm.
+            return cls("off", None, None, None, None, (), None, config.requirements)
+        try:
+            spec_to_send(config.with_exact("", _FINE_UPLINK))
+        except ValueError as error:
+            raise ValueError(f"exact: {error}") from error
         _refuse_conflicts(config)
         return _with_required_uplink(config)
 
@@ -89,6 +110,8 @@ class Config:
         named = [f"{key}={getattr(self, key)}" for key in keys if getattr(self, key)]
         if self.uplink_required_by:
             named[0] += f" (for {self.uplink_required_by})"
+        named += [f"exact={','.join(self.exact)}"] if self.exact else []
+        named += [] if self.seed is None else [f"seed={self.seed}"]
         return ", ".join(named if self.ratio else [self.preset, *named])
 
     @property
@@ -103,6 +126,44 @@ class Config:
             return RAW
         return None if isinstance(self.downlink, Entropy) else self.downlink
 
+    @property
+    def protection(self) -> Protection:
+        """A preset spends what roles need. A rate that the user has set comes first."""
+        if not self.ratio and (not self.uplink or self.uplink_required_by):
+            return Protection.FULL
+        return (
+            Protection.CONSTRAINTS
+            if isinstance(self.uplink, Entropy | None)
+            else Protection.MINIMAL
+        )
+
+    @property
+    def forcing_options(self) -> str:
+        """The options that keep the rates from backing off, as the user would write them."""
+        forced = {
+            "ratio": self.ratio,
+            "uplink": None if self.uplink_required_by or self.uplink == RAW else self.uplink,
+            "downlink": None if self.downlink == RAW else self.downlink,
+            "max_upload_bytes": self.max_upload_bytes,
+        }
+        return " with ".join(f"{key}={value}" for key, value in forced.items() if value)
+
+    def is_exact(self, name: str) -> bool:
+        """Whether ``exact`` has this record or tensor."""
+        return any(matches(name, pattern) for pattern in self.exact)
+
+    def exact_names(self, record: str, names: Iterable[str]) -> set[str]:
+        return set(names if self.is_exact(record) else filter(self.is_exact, names))
+
+    def with_exact(self, record: str, uplink: Compressor) -> Compressor:
+        """Return the uplink for a record, but raw for whatever must be exact."""
+        if not self.exact or uplink == RAW:
+            return uplink
+        if record and self.is_exact(record):
+            return RAW
+        literals = (glob.escape(pattern) for pattern in self.exact if "[" in pattern)
+        return Rules(When(Glob(*self.exact, *literals), RAW), otherwise=uplink)
+
     def controller(self, planned_rounds: int | None) -> RateController:
         if self.ratio:
             return RatioController(self.ratio, planned_rounds)
@@ -116,6 +177,11 @@ class Config:
             target = DownlinkTarget(rate.bits, _COARSEST_AT_A_FIXED_RATE, min_bytes=rate.min_bytes)
             plan = replace(plan, downlink=target)
         return plan
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A name with brackets in it matches itself too."""
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
 def _refuse_conflicts(config: Config) -> None:
@@ -133,11 +199,21 @@ def _refuse_conflicts(config: Config) -> None:
             f"ratio would make the steps, which clients see, depend on the sizes of other "
             f"clients' uploads, and {wrapper} does not protect those"
         )
+    if wrapper and config.uplink and shares_between_clients(config.uplink):
+        raise refusal_of_shared_norm(config.uplink, wrapper)
     if config.requirements.clipping is Clipping.CLIENTS and config.uplink not in (None, RAW):
         raise ValueError(
             f"uplink={config.uplink} would lengthen updates after the clients have "
             f"clipped them, which voids the guarantee of {wrapper}"
         )
+
+
+def refusal_of_shared_norm(uplink: Compressor, privacy: str) -> ValueError:
+    return ValueError(
+        f"uplink={uplink} would show each client the size of the others' updates, and let one "
+        f"client change how all of them round, which voids the guarantee of {privacy}. Give it a "
+        "fixed norm= and one scale, or choose another uplink"
+    )
 
 
 def _with_required_uplink(config: Config) -> Config:
@@ -161,7 +237,7 @@ def _checked(direction: str, spec: Compressor | str | None) -> Compressor | None
     except TypeError as error:
         raise TypeError(f"{direction}: {error}") from error
     except ValueError as error:
-        if (name := options.word(str(spec)).lower()) in ("lossless", *PRESETS):
+        if (name := options.word(str(spec)).lower()) in _PRESET_NAMES:
             raise ValueError(f"{direction}: {name!r} is a preset: pass preset={name!r}") from error
         raise ValueError(f"{direction}: {error}") from error
     return compressor

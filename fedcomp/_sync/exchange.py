@@ -1,13 +1,16 @@
 """The server's side of one message, from its first attempt to a reply or an error."""
 
 import enum
-import math
 from collections.abc import Mapping
 
+from fedcomp._arrays.tensors import npy_bytes
+from fedcomp._compressors.base import Compressor
 from fedcomp._formatting import printable
 from fedcomp._wire.fields import PayloadError
+from fedcomp._wire.versions import FIRST_VERSION, version_for
 
 from . import log
+from .agreement import NormAgreement
 from .broadcast import Broadcast
 from .downlink.message import QUESTION, ClientInventory, Miss, UploadRequest, read_miss
 from .ledger import Ledger
@@ -28,12 +31,14 @@ from .proposals import Ask, read_proposal
 # A difference from what we think is held, one from what is really held, then the whole model.
 _MOST_MISSES = 2
 _LONGEST_REASON = 1000
+# Asking a new node which formats it reads takes an exchange, which pays from this many bytes.
+_WORTH_ASKING = 2**18
 
 
 class Phase(enum.Enum):
     """What the client is being asked."""
 
-    INVENTORY = enum.auto()  # What it holds, since it may have the starting model.
+    INVENTORY = enum.auto()  # What it holds and reads, before a large first download.
     WORK = enum.auto()  # To run the app on the model.
     PROBE = enum.auto()  # It has failed, and is asked a question that only the mod can answer.
     WAITING = enum.auto()  # Nothing: it has proposed a norm, and holds its update.
@@ -56,22 +61,24 @@ class Exchange:
         self.instruction, self.broadcasts = instruction, broadcasts
         self.round_index, self.attempts = ledger.round_index, 0
         self._node, self._ledger, self._nonce, self._cap = node, ledger, nonce, cap
-        self._stages = {k: b.agreement.first_stage for k, b in broadcasts.items() if b.agreement}
-        self._misses = 0
+        self._stages = {k: a.first_stage for k in broadcasts if (a := self._agreement(k))}
+        self._misses, self._format_version = 0, version_for(node.reads)
+        self._asked: dict[str, Compressor] = {}  # The uplink that each download's body named.
         self._checkpoint: frozenset[bytes] = frozenset()
         self._error: ErrorReply | None = None  # The one that is being probed.
         # The app's own reply, and its key for each sent record whose update the client holds.
         self._first_reply: Reply | None = None
         self._held_keys: dict[str, str] = {}
         # The upload counts from now, so that one that is asked for meanwhile builds on it.
-        names = [b.channel.name for b in broadcasts.values() if b.uplink]
+        names = [b.lineage.name for b in broadcasts.values() if b.terms]
         self._received = {name: node.received.get(name) for name in names}
         node.received.update(dict.fromkeys(names, nonce))
-        may_have_checkpoint = any(
-            b.publication.origin and b.channel.name not in node.held for b in broadcasts.values()
+        is_worth_asking = any(map(self._is_worth_asking, broadcasts.values()))
+        self.phase = Phase.INVENTORY if is_worth_asking else Phase.WORK
+        sent = instruction.records.values()
+        self._add(
+            float32_down=sum(r.float32_bytes for r in sent), plain_down=sum(r.nbytes for r in sent)
         )
-        self.phase = Phase.INVENTORY if may_have_checkpoint else Phase.WORK
-        self._add(float32_down=sum(r.float32_bytes for r in instruction.records.values()))
 
     @property
     def may_lack_mod(self) -> bool:
@@ -82,6 +89,7 @@ class Exchange:
         if self._node.has_mod is False and not self._cap:
             self.broadcasts, self.phase = {}, Phase.WORK
         self.attempts += 1
+        self._format_version = version_for(self._node.reads)
         resumes = self.phase is Phase.RESUMED
         payloads = {key: self._download(key) for key in self._held_keys or self.broadcasts}
         others = [] if resumes else self.instruction.records.keys() - payloads.keys()
@@ -98,17 +106,19 @@ class Exchange:
             self._node.has_mod = True
         elif self._is_asking or (not self._node.has_mod and self._should_be_packed(reply)):
             return self._lacks_mod()
-        if self._error:
-            return self._on_error(self._error)
         try:
-            return self._on_miss(read_miss(reply.miss)) if reply.miss else self._on_reply(reply)
+            if miss := reply.miss and read_miss(reply.miss):
+                self._node.reads = miss.reads
+            if self._error:
+                return self._on_error(self._error)
+            return self._on_miss(miss) if miss else self._on_reply(reply)
         except PayloadError as error:
             return self.refuse(f"the reply of node {self.instruction.node} was dropped: {error}")
 
     def resume(self) -> None:
         """Move a waiting exchange on, under the proposals that have come in."""
         for key in self._held_keys:
-            agreement = self.broadcasts[key].agreement
+            agreement = self._agreement(key)
             assert agreement
             self._stages[key] = agreement.stage_after(self._stages[key])
         self.phase = Phase.RESUMED
@@ -131,23 +141,53 @@ class Exchange:
     def _is_asking(self) -> bool:
         return self.phase in (Phase.INVENTORY, Phase.PROBE)
 
+    @property
+    def _asked_for_more(self) -> bool:
+        """Whether the node was asked for a larger upload than a newer one would have been."""
+        terms = {key: b.terms for key, b in self.broadcasts.items() if b.terms}
+        return any(self._asked.get(key, t.uplink) != t.uplink for key, t in terms.items())
+
+    def _agreement(self, key: str) -> NormAgreement | None:
+        terms = self.broadcasts[key].terms
+        return terms.agreement if terms else None
+
+    def _place(self, broadcast: Broadcast) -> tuple[str, int]:
+        """Return where the node keeps a model. In the first format, a record has one slot."""
+        lineage = broadcast.lineage
+        return lineage.key, 0 if self._format_version == FIRST_VERSION else lineage.slot
+
+    def _is_worth_asking(self, broadcast: Broadcast) -> bool:
+        sent = broadcast.publication
+        if self._node.has_mod is None and sent.first_format_surplus > _WORTH_ASKING:
+            return True
+        return bool(sent.origin) and self._place(broadcast) not in self._node.held
+
     def _download(self, key: str) -> bytes:
         if self._is_asking:
             return QUESTION
         broadcast, request = self.broadcasts[key], UploadRequest(None, self._nonce)
-        name = broadcast.channel.name
-        if uplink := broadcast.uplink:
-            received = None if uplink.is_stateless else self._received[name]
+        if terms := broadcast.terms:
+            is_older = self._format_version == FIRST_VERSION and self._node.takes_exact
+            self._asked[key] = terms.first_format_uplink if is_older else terms.uplink
+            received = None if terms.uplink.is_stateless else self._received[broadcast.lineage.name]
             stage = self._stages.get(key)
-            request = UploadRequest(str(uplink), self._nonce, self._cap, received, stage)
-        inventory = ClientInventory(self._node.held.get(name), self._checkpoint)
-        return broadcast.download(inventory, request, self._node.reads)
+            request = UploadRequest(str(self._asked[key]), self._nonce, self._cap, received, stage)
+        place = self._place(broadcast)
+        inventory = ClientInventory(self._node.held.get(place), self._checkpoint)
+        return broadcast.download(inventory, request, self._format_version, place[1])
 
     def _on_error(self, error: ErrorReply) -> Outcome:
         if error.from_app and self.may_lack_mod:
             if self._is_asking or error.read_payload:
                 return self._lacks_mod()
             self.phase, self._error = Phase.PROBE, error
+            return Pending.RESEND
+        if error.from_mod and self._node.reads == FIRST_VERSION and self._asked_for_more:
+            self._node.takes_exact, self.phase, self._error = False, Phase.WORK, None
+            log.warn(
+                f"node {self.instruction.node} runs an older fedcomp, and refused an exact upload. "
+                "It will round its tensors whatever their roles: upgrade it"
+            )
             return Pending.RESEND
         if self._node.has_mod is False:  # It fails without compression too, so nothing is proved.
             self._node.has_mod = None
@@ -168,7 +208,6 @@ class Exchange:
 
     def _on_miss(self, miss: Miss) -> Outcome:
         """Take the node's word for what it holds, so that the next attempt builds on that."""
-        self._node.reads = miss.reads
         if miss.refusal:
             raise PayloadError(miss.refusal)
         if self.phase is Phase.RESUMED:
@@ -179,18 +218,21 @@ class Exchange:
                 raise PayloadError(f"it could not read the model: {miss.reason!r}")
             self._note("sent again", miss.reason)
         self.phase, self._checkpoint = Phase.WORK, frozenset()
+        self._format_version = version_for(miss.reads)
         trusted = miss.inventories if self._misses < _MOST_MISSES else {}
         for key, broadcast in self.broadcasts.items():
             inventory = trusted.get(key, ClientInventory())
-            self._node.held[broadcast.channel.name] = inventory.digest
+            self._node.held[self._place(broadcast)] = inventory.digest
             shared = inventory.checkpoint & {t.name for t in broadcast.publication.origin.values()}
             self._checkpoint |= shared
-            broadcast.channel.note_checkpoint(found=bool(shared))
+            broadcast.lineage.note_checkpoint(found=bool(shared))
         return Pending.RESEND
 
     def _on_reply(self, reply: Reply) -> Outcome:
         for broadcast in self.broadcasts.values():
-            self._node.held[broadcast.channel.name] = broadcast.publication.digest
+            self._node.held[self._place(broadcast)] = broadcast.publication.view(
+                self._format_version
+            ).digest
         answers = {self._sent_key(key, reply): key for key in reply.payloads}
         if self._held_keys and answers.keys() != self._held_keys.keys():
             raise PayloadError("it lacks the update that the client was holding")
@@ -198,11 +240,16 @@ class Exchange:
             return self._on_proposals(reply, answers)
         unpacked, first = {}, self._first_reply or reply
         for sent, key in answers.items():
-            found = self.broadcasts[sent].read_upload(reply.payloads[key], self.instruction.node)
+            data, node, asked = reply.payloads[key], self.instruction.node, self._asked[sent]
+            found = self.broadcasts[sent].read_upload(data, node, self._format_version, asked)
             unpacked[self._held_keys.get(sent, key)], self._node.reads = found
-        shapes = [(n, x.tensor_spec.shape) for found in unpacked.values() for n, x in found.items()]
-        float32_bytes = 4 * sum(math.prod(shape) for _, shape in shapes)
-        self._add(float32_up=float32_bytes + sum(r.float32_bytes for r in first.records.values()))
+        found_specs = [(n, x.tensor_spec) for found in unpacked.values() for n, x in found.items()]
+        shapes, plain = [(n, t.shape) for n, t in found_specs], first.records.values()
+        self._add(
+            float32_up=4 * sum(t.size for _, t in found_specs)
+            + sum(r.float32_bytes for r in plain),
+            plain_up=sum(npy_bytes(t) for _, t in found_specs) + sum(r.nbytes for r in plain),
+        )
         others = [item for record in first.records.values() for item in record.shapes.items()]
         self.phase = Phase.FINISHED
         return Done(unpacked, frozenset([*shapes, *others]), first.source)
@@ -210,7 +257,7 @@ class Exchange:
     def _on_proposals(self, reply: Reply, answers: dict[str, str]) -> Outcome:
         # All are read before any is pooled, so that a damaged reply leaves no trace.
         proposals = [
-            (self.broadcasts[sent].agreement, read_proposal(reply.payloads[key], version))
+            (self._agreement(sent), read_proposal(reply.payloads[key], version))
             for sent, key in answers.items()
             for version in [self.broadcasts[sent].publication.version]
         ]
@@ -225,12 +272,12 @@ class Exchange:
     def _sent_key(self, reply_key: str, reply: Reply) -> str:
         replied = [*reply.payloads, *reply.records]
         key = counterpart(reply_key, self._held_keys or self.broadcasts, replied)
-        if key is None or not self.broadcasts[key].uplink:
+        if key is None or not self.broadcasts[key].terms:
             raise PayloadError("it holds an update that was not asked for")
         return key
 
     def _should_be_packed(self, reply: Reply) -> bool:
-        wanted = [key for key, broadcast in self.broadcasts.items() if broadcast.uplink]
+        wanted = [key for key, broadcast in self.broadcasts.items() if broadcast.terms]
         return any(
             record.arrays and counterpart(key, wanted, reply.records)
             for key, record in reply.records.items()

@@ -9,7 +9,7 @@ from fedcomp._compressors.base import Compressor
 from fedcomp._formatting import printable
 from fedcomp._rate.traffic import Traffic
 
-from .lattice import Version
+from .lattice import LatticeTensor, Uniform, Version
 
 _MOST_CLIENTS = 100_000
 _MOST_EVENTS = 10_000
@@ -61,7 +61,7 @@ class Journal:
             layer = self.layers[record].setdefault(name, Layer())
             layer.values, layer.step = (
                 held.tensor_spec.size,
-                held.step if held.lattice > 0 else None,
+                _step(held),
             )
             rounded += [layer] if layer.step else []
         if uplink or record not in self.steps[round_index]:  # Training speaks for its round.
@@ -79,3 +79,7 @@ class Journal:
         if len(self.events) < _MOST_EVENTS:
             text = printable(detail[:_LONGEST_DETAIL])
             self.events.append(Event(round_index + 1, node, kind, text))
+
+
+def _step(held: LatticeTensor) -> float | None:
+    return held.lattice.step if isinstance(held.lattice, Uniform) else None

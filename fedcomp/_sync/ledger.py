@@ -31,6 +31,6 @@ class Ledger:
             latest = self.traffic.rounds[-1]
             log.info(
                 f"round {len(self.traffic.rounds)}: {format_bytes(latest.bytes_up)} up, "
-                f"{format_bytes(latest.bytes_down)} down, {latest.ratio:.1f}x fewer bytes in "
-                f"total ({self.traffic.ratio:.1f}x so far)"
+                f"{format_bytes(latest.bytes_down)} down, {latest.saving:.1f}x fewer bytes in "
+                f"total ({self.traffic.saving:.1f}x so far)"
             )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from fedcomp._arrays.tensors import Array, Shape, TensorSpec
+from fedcomp._arrays.tensors import Array, Shape, TensorSpec, npy_bytes
 
 
 class Task(enum.Enum):
@@ -42,7 +42,7 @@ class Record:
     @classmethod
     def of(cls, arrays: Mapping[str, Array]) -> "Record":
         shapes = {name: x.shape for name, x in arrays.items()}
-        nbytes = sum(x.nbytes for x in arrays.values())
+        nbytes = sum(npy_bytes(TensorSpec.of(x)) for x in arrays.values())
         return cls(arrays, shapes, nbytes, 4 * sum(map(math.prod, shapes.values())))
 
 
@@ -89,12 +89,15 @@ class ErrorReply:
     ----------
     from_app
         The client's code failed, rather than the way to it.
+    from_mod
+        A mod may have refused, such as ours under the node's own cap.
     read_payload
         It failed because something other than the mod tried to read a payload as an array.
     """
 
     reason: str
     from_app: bool
+    from_mod: bool = False
     read_payload: bool = False
     source: Any = field(default=None, repr=False)
 

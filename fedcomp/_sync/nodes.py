@@ -16,13 +16,18 @@ class Node:
     ----------
     reads
         The newest format that it reads, as its last payload said.
-    held, received
-        By channel: the version held, and the nonce of the last upload that counts as received.
+    takes_exact
+        False once a node of the first format has refused an exact upload, as under its own cap.
+    held
+        The version in each slot of each record.
+    received
+        By lineage, the nonce of the last upload that counts as received.
     """
 
     has_mod: bool | None = None
     reads: int = FIRST_VERSION
-    held: dict[str, bytes | None] = field(default_factory=dict)
+    takes_exact: bool = True
+    held: dict[tuple[str, int], bytes | None] = field(default_factory=dict)
     received: dict[str, int | None] = field(default_factory=dict)
 
 

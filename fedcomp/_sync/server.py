@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from fedcomp._compressors.base import RAW, Compressor
 from fedcomp._compressors.summable.maxnorm import max_norm_methods
+from fedcomp._rate.controller import RatePlan
 from fedcomp._rate.ratio import explain_miss
 from fedcomp._rate.traffic import Traffic
 from fedcomp._wire.envelope import fingerprint
@@ -13,15 +14,25 @@ from . import log
 from .agreement import NormAgreement
 from .broadcast import Broadcast
 from .channel import Channel
-from .config import Clipping, Config
-from .downlink.publisher import Publication, same_model
+from .config import Config, matches
+from .diagnosis import Diagnosis
+from .downlink.publication import Publication
+from .downlink.publisher import same_model
 from .exchange import Exchange
 from .ledger import Ledger
+from .lineage import Lineage
 from .messages import Done, Failed, Instruction, Record, Task
 from .nodes import Nodes
+from .terms import uplink_terms
 
 # For a run that does not say when it ends.
 _ROUNDS_TO_CHECK_RATIO = 30, 100, 1000
+
+
+class _Published(NamedTuple):
+    lineage: Lineage
+    publication: Publication
+    plan: RatePlan
 
 
 class ServerSession:
@@ -42,9 +53,11 @@ class ServerSession:
         channel_of: Callable[[str], str] = str,
     ) -> None:
         self.config, self.ledger = config, Ledger()
+        self.diagnosis = Diagnosis(config)
         self._planned_rounds, self._channel_of = planned_rounds, channel_of
         self._channels: dict[str, Channel] = {}
         self._nodes, self._batches = Nodes(), 0
+        self._unmatched = list(config.exact)  # The patterns that nothing sent so far has matched.
         # Whether this round has sent training messages, and whether an answer has come since.
         self._has_trained = self._is_answered = False
 
@@ -56,6 +69,8 @@ class ServerSession:
             self.check_ratio()
         rounds.append(Traffic())
         self._has_trained = False
+        if len(rounds) == 2:
+            self.check_exact()
 
     def note_answer(self) -> None:
         """Record that a reply or a timeout has come, after which training is a new round."""
@@ -102,43 +117,65 @@ class ServerSession:
             if reply.shapes != usual
         }
 
+    def take_stock(self) -> None:
+        """Bring the diagnosis up to date, without waiting for the next batch."""
+        for channel in self._channels.values():
+            for lineage in channel.lineages:
+                lineage.close_round({})
+
     def check_ratio(self) -> None:
         """Warn, with the reason, if a ratio was asked for and the run is not near it."""
         config, traffic = self.config, self.ledger.traffic
         if config.ratio and (why := explain_miss(config.ratio, traffic, config.uplink_required_by)):
             log.warn(why)
 
+    def check_exact(self) -> None:
+        """Warn once of patterns in ``exact`` that have matched nothing, which may be misspelt."""
+        if self._unmatched and self._channels:
+            log.warn(
+                f"exact= has {', '.join(map(repr, self._unmatched))}, but no record or tensor of "
+                "that name has been sent. The arrays in a list are named 0, 1 and so on"
+            )
+            self._unmatched = []
+
     def _wants_upload(self, instruction: Instruction) -> bool:
-        return instruction.task is Task.TRAIN and not self.config.requirements.secure_sum
+        is_off = self.config.preset == "off" or self.config.requirements.secure_sum
+        return instruction.task is Task.TRAIN and not is_off
 
     def _channel(self, key: str) -> Channel:
         if (name := self._channel_of(key)) not in self._channels:
-            self._channels[name] = Channel(name, self.config, self._planned_rounds)
+            self._channels[name] = Channel(
+                lambda slot: Lineage(name, slot, self.config, self._planned_rounds, self.diagnosis)
+            )
         return self._channels[name]
 
     def _broadcasts(self, instructions: Sequence[Instruction]) -> list[dict[str, Broadcast]]:
         """Return each message's broadcasts by key. Messages on equal terms share theirs."""
-        published, uplinks = self._publish(instructions)
-        agreements = self._agreements(instructions, uplinks)
+        published = self._publish(instructions)
+        agreements = self._agreements(instructions, published)
         config, journal, index = self.config, self.ledger.journal, self.ledger.round_index
-        # Without a privacy wrapper, a strategy's clipping norm is its own and may mean anything.
-        bounds = config.requirements.clipping is not Clipping.NOBODY and not config.is_lossless
+        seed = (
+            None
+            if config.seed is None
+            else int.from_bytes(fingerprint(str(config.seed), self._batches)[:4])
+        )
         shared: dict[object, Broadcast] = {}
 
-        def broadcast(instruction: Instruction, key: str, publication: Publication) -> Broadcast:
-            uplink = uplinks[key] if self._wants_upload(instruction) else None
-            if uplink and instruction.clients_clip and not config.uplink:
-                uplink = RAW  # Rounding would lengthen a clipped update.
-            terms = (
-                uplink,
-                agreements.get(key) if uplink else None,
-                instruction.clipping_norm if bounds else None,
-                bool(config.requirements.privacy_wrapper) or instruction.clients_clip,
-            )
-            if (identity := (key, publication, terms)) not in shared:
-                channel = self._channel(key)
-                shared[identity] = Broadcast(channel, publication, journal, index, *terms)
-                journal.note_steps(index, channel.name, publication.version, uplink)
+        def broadcast(asked: Instruction, key: str, found: _Published) -> Broadcast:
+            lineage, publication, _ = found
+            identity = key, publication, asked.task, asked.clients_clip, asked.clipping_norm
+            if identity not in shared:
+                terms = None
+                if self._wants_upload(asked):
+                    terms = uplink_terms(config, asked, *found, agreements.get(key), seed)
+                if asked.task is Task.TRAIN:
+                    lineage.note_training(index, publication)
+                shared[identity] = Broadcast(
+                    lineage, publication, journal, index, terms, not config.is_lossless
+                )
+                journal.note_steps(
+                    index, lineage.name, publication.version, terms.uplink if terms else None
+                )
             return shared[identity]
 
         return [
@@ -150,40 +187,47 @@ class ServerSession:
             for instruction in instructions
         ]
 
-    def _publish(
-        self, instructions: Sequence[Instruction]
-    ) -> tuple[dict[tuple[str, Record], Publication], dict[str, Compressor]]:
-        """Return what each record is published as, and the uplink that is planned for each key."""
+    def _publish(self, instructions: Sequence[Instruction]) -> dict[tuple[str, Record], _Published]:
         by_key: dict[str, dict[Record, None]] = defaultdict(dict)
-        for instruction in instructions:
+        for instruction in instructions if self.config.preset != "off" else ():
             for key, record in instruction.records.items():
                 if record.arrays and instruction.task is not Task.OTHER:
                     by_key[key][record] = None
         cohort = sum(instruction.task is Task.TRAIN for instruction in instructions)
-        published: dict[tuple[str, Record], Publication] = {}
-        uplinks = {}
+        published: dict[tuple[str, Record], _Published] = {}
         for key, records in by_key.items():
             channel, groups = self._channel(key), _equal_models(list(records))
-            plan = channel.plan(cohort, self.ledger.traffic.rounds[:-1])
-            uplinks[key] = plan.uplink
-            for group in groups:
-                publication = channel.publisher.publish(
-                    group[0].arrays or {}, plan.downlink, per_client_models=len(groups) > 1
+            models = [group[0].arrays or {} for group in groups]
+            self._note_matches([self._channel_of(key), *models[0]])
+            lineage, is_shared = (
+                (channel.lineages[0], True) if models[1:] else channel.lineage_for(models[0])
+            )
+            plan = lineage.plan(models[0], cohort, self.ledger.traffic.rounds[:-1])
+            for group, model in zip(groups, models, strict=True):
+                found = _Published(
+                    lineage, lineage.publish(model, plan, is_one_of_many=is_shared), plan
                 )
-                published |= {(key, record): publication for record in group}
-        return published, uplinks
+                published |= {(key, record): found for record in group}
+        return published
+
+    def _note_matches(self, names: Sequence[str]) -> None:
+        self._unmatched = [p for p in self._unmatched if not any(matches(n, p) for n in names)]
 
     def _agreements(
-        self, instructions: Sequence[Instruction], uplinks: Mapping[str, Compressor]
+        self,
+        instructions: Sequence[Instruction],
+        published: Mapping[tuple[str, Record], _Published],
     ) -> dict[str, NormAgreement]:
         """A client trains once for all its records, so they go through the same stages."""
-        keys, index = [k for k in uplinks if max_norm_methods(uplinks[k])], self.ledger.round_index
-        cohort = sum(
-            self._wants_upload(i) and not i.records.keys().isdisjoint(keys) for i in instructions
-        )
-        earlier = {key: self._channel(key).norms.before(index) for key in keys}
+        index = self.ledger.round_index
+        found = {key: x for (key, _), x in published.items() if max_norm_methods(x.plan.uplink)}
+        uploaders = filter(self._wants_upload, instructions)
+        cohort = sum(not instruction.records.keys().isdisjoint(found) for instruction in uploaders)
+        earlier = {key: x.lineage.norms.before(index) for key, x in found.items()}
         known = earlier if all(earlier.values()) else {}
-        return {key: NormAgreement(uplinks[key], index, cohort, known.get(key)) for key in keys}
+        return {
+            k: NormAgreement(x.plan.uplink, index, cohort, known.get(k)) for k, x in found.items()
+        }
 
 
 def _equal_models(records: Sequence[Record]) -> list[list[Record]]:

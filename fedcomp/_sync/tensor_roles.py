@@ -1,19 +1,165 @@
-"""What a tensor's name and content say about how it must be treated."""
+"""Decides from a tensor's content, never its name, what compression must preserve of it.
 
+The downlink, the uplink, secure aggregation and ``auto`` all ask here. When in doubt, a tensor
+gets the role that costs more bytes. ``docs/roles.md`` says what each role promises.
+"""
+
+import enum
 import math
-import re
-from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from fedcomp._arrays import tensors
-from fedcomp._arrays.tensors import Array, Shape
+from fedcomp._arrays import lines, tensors
+from fedcomp._arrays.lines import LineScales
+from fedcomp._arrays.profile import ReplyProfile
+from fedcomp._arrays.tensors import Array, DType, Shape
+from fedcomp._rate.steps import stride_for
 
-_VARIANCE_NAME = re.compile(r"(^|[._/])(var|variance|sq)($|[._/:])")
-_WEIGHT_NAME = re.compile(r"(weight|bias|kernel|gamma|beta)(:\d+)?$")
-_MOST_CHANNELS = 2**14
+from . import value_scales
+
+# Flower's own framing of a message is about this large, so a smaller record is not worth rounding.
+TINY_RECORD_BYTES = 4096
+
+_SHORT_VECTOR, _SHORT_TENSOR = 4096, 256
 # Checks try this many values first, which settles nearly all of them.
 _FIRST_FEW = 64
+# A tensor has been replaced if its change has this share of the energy of its new values' spread.
+_REPLACED = 1 / 2
+_SPARSE_SHARE = 1e-3
+_SAMPLE = 2**18
+
+
+class Role(enum.Enum):
+    """Each value is the word for it in a report."""
+
+    WEIGHT = "weight"  # Nudged by training, and of even scale.
+    UNEVEN = "uneven"  # A weight whose rows or columns differ widely in scale.
+    SPARSE = "sparse"  # A weight whose zeros mean something.
+    SHORT = "short"  # Too few values to tell much from, or to save much on.
+    MIXED = "mixed"  # Values of very mixed size, or far from zero for their spread.
+    ONE_SIGNED = "one-signed"  # Never negative, or never positive.
+    REPLACED = "replaced"  # Computed afresh rather than nudged.
+    DISCRETE = "discrete"  # Whole numbers, or two values.
+    EXACT = "exact"
+    FROZEN = "frozen"
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether a step may be shared by its entries."""
+        return self in (Role.WEIGHT, Role.UNEVEN, Role.SPARSE)
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a tensor's values show.
+
+    Attributes
+    ----------
+    scales
+        For an uneven tensor, those that make it even.
+    magnitude, peak
+        The mean distance from its mean, and its largest magnitude, once those are divided out.
+    offset_bits
+        How many leading bits of a value say nothing, since its row or column shares them.
+    """
+
+    role: Role
+    scales: LineScales | None = None
+    magnitude: float = 0
+    peak: float = 0
+    offset_bits: float = 0
+    is_sparse: bool = False
+
+
+def content_of(x: Array, earlier: LineScales | None = None) -> Content:
+    """Look at a whole tensor. Its ``earlier`` scales are kept if they still fit."""
+    if must_be_exact(x):
+        return Content(Role.EXACT)
+    if is_whole(x) or has_two_values(x):
+        return Content(Role.DISCRETE)
+    x = tensors.widen(x)
+    sums = value_scales.line_sums(x)
+    offset_bits = math.log2(max(value_scales.offset(*axis) for axis in sums))
+    if x.min() >= 0 or x.max() <= 0:
+        return Content(Role.ONE_SIGNED, None, mean_magnitude(x), tensors.peak(x), offset_bits)
+    scales = None if offset_bits else value_scales.even_scales(x, sums, earlier)
+    even = scales.divide(x) if scales else x
+    sample = even.reshape(-1)[:: stride_for([x], _SAMPLE)]
+    if (
+        offset_bits
+        or not tensors.can_round(even)
+        or value_scales.is_mixed(np.abs(sample[sample != 0]))
+    ):
+        return Content(Role.MIXED, None, mean_magnitude(x), tensors.peak(x), offset_bits)
+    is_sparse = bool(np.count_nonzero(x) <= (1 - _SPARSE_SHARE) * x.size)
+    entries = sample[sample != 0] if is_sparse and sample.any() else sample
+    magnitude = float(np.abs(entries - entries.mean(dtype=float)).mean()) or mean_magnitude(even)
+    role = Role.UNEVEN if scales else Role.SPARSE if is_sparse else Role.WEIGHT
+    role = Role.SHORT if is_short(x.shape) and not scales else role
+    return Content(role, scales, magnitude, tensors.peak(even), 0, is_sparse)
+
+
+def role_of_reply(profile: ReplyProfile, shape: Shape, sent: Role | None) -> Role:
+    """Return the role of a reply that has changed and is not discrete.
+
+    ``sent`` is the role of the tensor that it was trained from, if that is mixed or uneven.
+    """
+    if is_replacement(profile.energy, profile.spread):
+        return Role.REPLACED
+    if is_one_signed(profile):
+        return Role.ONE_SIGNED
+    return Role.SHORT if is_short(shape) else sent or Role.WEIGHT
+
+
+def is_one_signed(profile: ReplyProfile) -> bool:
+    return profile.low >= 0 or profile.high <= 0
+
+
+def is_replacement(change: float, spread: float) -> bool:
+    """Compare the energy of a tensor's change with that of its new values about their mean."""
+    return change >= _REPLACED * spread
+
+
+def was_replaced(x: Array, before: Array) -> bool:
+    new, old = (a.reshape(-1)[:: stride_for([x], _SAMPLE)].astype(float) for a in (x, before))
+    return is_replacement(float(np.mean((new - old) ** 2)), float(new.var()))
+
+
+def may_be_variance(profile: ReplyProfile, shape: Shape) -> bool:
+    """Whether even an uplink of the user's choice must leave it alone, lest it turn negative."""
+    return profile.low >= 0 and (lines.is_vector(shape) or profile.low < profile.high / 4)
+
+
+def holds_zeros(size: int, unchanged: int, sent_zeros: int, kept_zeros: int) -> bool:
+    """Whether entries that were sent as zero stayed so far more often than the others stood still.
+
+    Rounding sends many small weights as zero, so a zero that comes back is no sign by itself.
+    """
+    others, others_still = size - sent_zeros, unchanged - kept_zeros
+    odds = kept_zeros / (sent_zeros - kept_zeros + 1)
+    return kept_zeros > 8 and odds > 4 * (others_still + 3) / (others - others_still + 1)
+
+
+def sets_zeros(profile: ReplyProfile, dtype: DType) -> bool:
+    """Whether a reply has zeros on purpose. In half precision a few arise by chance."""
+    by_chance = profile.size * 2**-10 if dtype.itemsize < 4 else 0
+    counts = profile.size, profile.unchanged, profile.sent_zeros, profile.kept_zeros
+    return profile.zeros - profile.kept_zeros > by_chance or holds_zeros(*counts)
+
+
+def meant_zeros(reply: Array, sent: Array) -> Array:
+    """Return where a reply is zero on purpose, rather than where a rounded zero was left alone."""
+    is_zero, is_still = reply == 0, reply == sent
+    kept = is_zero & is_still
+    counts = (int(np.count_nonzero(found)) for found in (is_still, sent == 0, kept))
+    if not holds_zeros(reply.size, *counts):
+        return np.asarray(is_zero & ~is_still)
+    if lines.is_vector(reply.shape):
+        return np.asarray(is_zero)
+    still = is_still.reshape(lines.matrix_shape(reply.shape))
+    untouched = still.all(axis=1, keepdims=True) | still.all(axis=0)
+    return np.asarray(is_zero & ~untouched.reshape(reply.shape))
 
 
 def must_be_exact(x: Array) -> bool:
@@ -21,15 +167,8 @@ def must_be_exact(x: Array) -> bool:
     return x.size <= 1 or not tensors.can_round(x)
 
 
-def may_be_variance(name: str, shape: Shape) -> bool:
-    """Lists of arrays have no telling names, so any vector of channels might be one."""
-    is_vector = _MOST_CHANNELS >= math.prod(shape) == max(shape, default=1)
-    return bool(_VARIANCE_NAME.search(name) or is_vector) and not _WEIGHT_NAME.search(name)
-
-
-def is_variance_like(name: str, x: Array) -> bool:
-    """Whether noise of a fixed size could ruin it: never negative, and perhaps divided by."""
-    return may_be_variance(name, x.shape) and not (x < 0).any()
+def is_short(shape: Shape) -> bool:
+    return math.prod(shape) <= (_SHORT_VECTOR if lines.is_vector(shape) else _SHORT_TENSOR)
 
 
 def is_whole(x: Array) -> bool:
@@ -41,9 +180,28 @@ def is_whole(x: Array) -> bool:
     )
 
 
-def barely_differs(x: Array, reference: Array) -> bool:
-    """Whether averaging copies of ``reference`` could have given ``x``."""
-    tolerance = 2.0 ** {"float16": -9, "bfloat16": -6}.get(tensors.dtype_name(x.dtype), -19)
+def is_discrete(x: Array) -> bool:
+    """Whether it holds exactly whole numbers, or no more than two values."""
+    flat = x.reshape(-1)
+    is_integral = all((part == np.rint(part)).all() for part in (flat[:_FIRST_FEW], flat))
+    return is_integral or has_two_values(x)
+
+
+def has_two_values(x: Array) -> bool:
+    flat = x.reshape(-1)
+    return all(
+        ((part == part.min()) | (part == part.max())).all() for part in (flat[:_FIRST_FEW], flat)
+    )
+
+
+def barely_differs(x: Array, reference: Array, dtype: DType | None = None) -> bool:
+    """Whether averaging copies of ``reference`` could have given ``x``.
+
+    ``dtype`` is that of the copies, if it is narrower than that of ``x``.
+    """
+    names = {tensors.dtype_name(each) for each in (x.dtype, dtype or x.dtype)}
+    bits = {"float16": 9, "bfloat16": 6, "float64": 48}
+    tolerance = 2.0 ** -min(bits.get(name, 19) for name in names)
     for stop in _FIRST_FEW, None:
         new, old = (tensors.widen(array.reshape(-1)[:stop]) for array in (x, reference))
         if not (np.abs(new - old) <= tolerance * np.abs(old)).all():
@@ -51,75 +209,5 @@ def barely_differs(x: Array, reference: Array) -> bool:
     return True
 
 
-def as_loaded(sent: Array, reply: Array) -> Array:
-    """Return ``sent`` as the model that gave ``reply`` would have held it, in the reply's type.
-
-    A half-precision model rounds what it loads, even if it replies in float32.
-    """
-    loaded: Array = tensors.cast(sent, reply.dtype)
-    if reply.dtype.itemsize < 4:
-        return loaded
-    for name, spare_bits in ("bfloat16", 0xFFFF), ("float16", 0x1FFF):
-        if _lacks_bits(reply, spare_bits) and not _lacks_bits(loaded, spare_bits):
-            rounded: Array = tensors.cast(
-                tensors.cast(loaded, tensors.dtype_named(name)), reply.dtype
-            )
-            # Round numbers lack those bits too, but they do not stay this close.
-            if np.count_nonzero(rounded == reply) > np.count_nonzero(loaded == reply):
-                return rounded
-    return loaded
-
-
-def rebase(values: Array, sent: Array, exact: Array) -> Array:
-    """Add back what publishing rounded away, in proportion where a positive value shrank.
-
-    A variance therefore stays positive, however far it fell.
-    """
-    if tensors.identical(sent, exact):
-        return values
-    base = as_loaded(sent, values).astype(np.float64)
-    wide, offset = values.astype(np.float64), exact.astype(np.float64) - base
-    if not (base < 0).any() and not (wide < 0).any():
-        offset *= np.divide(wide, base, out=np.ones_like(wide), where=wide < base)
-    return np.asarray(wide + offset)
-
-
 def mean_magnitude(x: Array) -> float:
     return tensors.magnitude_stats(x).mass / max(x.size, 1)
-
-
-def untrained(model: Mapping[str, Array]) -> list[str]:
-    """Return the matrices that look freshly drawn, provided that they are nearly all the model."""
-    names = [name for name, x in model.items() if _looks_drawn(x)]
-    drawn, total = sum(model[name].size for name in names), sum(x.size for x in model.values())
-    return names if drawn >= 0.9 * total else []
-
-
-def _looks_drawn(x: Array) -> bool:
-    """Training gives a matrix heavy tails, and rows and columns of unequal energy."""
-    if x.ndim < 2 or x.size < _FIRST_FEW:
-        return False
-    corner = x.reshape(len(x), -1)[:256, :4096].astype(float)
-    energy = (corner / (np.abs(corner).max() or 1)) ** 2
-    chance = 6 / math.sqrt(energy.size)
-    if not energy.var() or energy.var() > (2.2 + 10 * chance) * energy.mean() ** 2:
-        return False
-    if abs(corner.mean()) > chance * corner.std():
-        return False
-    return all(
-        lines.mean(axis=1).var() * lines.shape[1] < energy.var() * (1 + 8 / math.sqrt(len(lines)))
-        for lines in (energy, energy.T)
-    )
-
-
-def looks_widened(sample: Array) -> bool:
-    """Whether a few float32 values suggest a half-precision model behind them."""
-    return bool(sample.any()) and _lacks_bits(sample, 0x1FFF)
-
-
-def _lacks_bits(x: Array, mask: int) -> bool:
-    flat = x.reshape(-1)
-    return not any(
-        (tensors.patterns(tensors.cast(part, tensors.FLOAT32)) & mask).any()
-        for part in (flat[:_FIRST_FEW], flat)
-    )

@@ -1,7 +1,7 @@
 """A Grid that compresses what passes through it."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from flwr.app import Message, RecordDict
@@ -27,14 +27,15 @@ class CompressedGrid(Grid):
     ----------
     grid
         The Grid that the ServerApp was given.
-    preset, uplink, downlink, ratio, max_upload_bytes
+    preset, uplink, downlink, ratio, max_upload_bytes, exact, seed
         As for :class:`CompressedStrategy`.
 
     Attributes
     ----------
     traffic
-        ``bytes_up``, ``bytes_down``, ``float32_up``, ``float32_down`` and ``ratio`` so far, and
-        in ``rounds`` a list with the same for each round.
+        ``bytes_up`` and ``bytes_down`` so far; ``plain_up``, ``plain_down`` and the ``saving``
+        against those; ``float32_up``, ``float32_down`` and the ``ratio`` against those; and in
+        ``rounds`` a list with the same for each round.
     """
 
     def __init__(
@@ -46,6 +47,8 @@ class CompressedGrid(Grid):
         downlink: Compressor | str | None = None,
         ratio: float | str | None = None,
         max_upload_bytes: int | str | None = None,
+        exact: Sequence[str] | str | None = None,
+        seed: int | str | None = None,
     ) -> None:
         config = Config.build(
             preset=preset,
@@ -53,6 +56,8 @@ class CompressedGrid(Grid):
             downlink=downlink,
             ratio=ratio,
             max_upload_bytes=max_upload_bytes,
+            exact=exact,
+            seed=seed,
         )
         self._attach(grid, Run(config))
 

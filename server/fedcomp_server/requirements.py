@@ -30,10 +30,14 @@ _TREES = _classes("FedXgbBagging", "FedXgbCyclic")
 
 
 def layers(strategy: object) -> Iterator[object]:
-    """Flower's own wrappers keep what they wrap in ``strategy``."""
-    while isinstance(strategy, flower.Strategy | legacy.Strategy):
-        yield strategy
-        strategy = vars(strategy).get("strategy")
+    """Yield a strategy and all that it wraps, under any attribute, from the outside in."""
+    found = [strategy] if isinstance(strategy, flower.Strategy | legacy.Strategy) else []
+    for layer in found:
+        yield layer
+        inner = (
+            x for x in vars(layer).values() if isinstance(x, flower.Strategy | legacy.Strategy)
+        )
+        found += [x for x in inner if not any(x is seen for seen in found)]
 
 
 def is_private(layer: object) -> bool:
@@ -50,11 +54,13 @@ def requirements_of(strategy: object) -> Requirements:
         clipping = Clipping.CLIENTS
     else:
         clipping = Clipping.SERVER if (wrapper := first(_SERVER_CLIPS)) else Clipping.NOBODY
-    return Requirements(clipping, wrapper, first(_NOT_AVERAGING), _needs_equal_shapes(found[-1]))
+    return Requirements(clipping, wrapper, first(_NOT_AVERAGING), _needs_equal_shapes(strategy))
 
 
 def _needs_equal_shapes(strategy: object) -> bool:
     """Only Flower's own aggregation is known to fail on a reply of another shape."""
+    while isinstance(inner := vars(strategy).get("strategy"), flower.Strategy | legacy.Strategy):
+        strategy = inner  # This is where Flower's own wrappers keep what they wrap.
     kind = type(strategy)
     aggregate = getattr(kind, "aggregate_train", None) or getattr(kind, "aggregate_fit", None)
     is_flowers = getattr(aggregate, "__module__", "").startswith("flwr.")

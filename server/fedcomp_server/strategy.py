@@ -1,7 +1,7 @@
 """The strategy wrapper."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -34,7 +34,7 @@ class CompressedStrategy(flower.Strategy):
         A strategy from ``flwr.serverapp.strategy`` or ``flwr.server.strategy``, or your own of
         either kind. Its attributes pass through.
     preset
-        ``"lossless"``, ``"balanced"`` or ``"max"``.
+        ``"balanced"``, ``"max"``, ``"lossless"``, or ``"off"``, which only counts the bytes.
     uplink, downlink
         A compressor or spec to use for that direction in place of the preset's.
     ratio
@@ -43,6 +43,11 @@ class CompressedStrategy(flower.Strategy):
     max_upload_bytes
         A hard cap on the arrays of each training reply. A client that cannot meet it sends an
         error reply.
+    exact
+        Glob patterns for tensors or records that travel exactly both ways, as a list or as one
+        string with commas.
+    seed
+        Makes the rounding repeatable, whatever ids the nodes have.
 
     Attributes
     ----------
@@ -63,6 +68,8 @@ class CompressedStrategy(flower.Strategy):
         downlink: Compressor | str | None = None,
         ratio: float | str | None = None,
         max_upload_bytes: int | str | None = None,
+        exact: Sequence[str] | str | None = None,
+        seed: int | str | None = None,
     ) -> None:
         if not isinstance(inner, flower.Strategy | legacy.Strategy):
             raise TypeError(
@@ -78,6 +85,8 @@ class CompressedStrategy(flower.Strategy):
             downlink=downlink,
             ratio=ratio,
             max_upload_bytes=max_upload_bytes,
+            exact=exact,
+            seed=seed,
         )
         self._inner = cast(flower.Strategy, inner)
         self._warned = False
@@ -101,6 +110,8 @@ class CompressedStrategy(flower.Strategy):
             result = self._inner.start(proxy, *args, **kwargs)
         finally:
             self._run.ledger.log_round()
+        self._run.session.take_stock()
+        self._run.session.check_exact()
         self._run.session.check_ratio()
         self._run.metrics.note_result(result)
         return result

@@ -44,7 +44,10 @@ def to_instructions(messages: Sequence[Message]) -> list[Instruction]:
 
 def to_reply(message: Message) -> Reply | ErrorReply:
     if message.has_error():
-        return to_error(message.error.reason or "", message.error.code in _APP_ERRORS, message)
+        reason, code = message.error.reason or "", message.error.code
+        return to_error(
+            reason, code in _APP_ERRORS, code == ErrorCode.MOD_FAILED_PRECONDITION, message
+        )
     payloads = records.payloads(message.content)
     others = {
         key: describe(record)
@@ -54,9 +57,9 @@ def to_reply(message: Message) -> Reply | ErrorReply:
     return Reply(payloads, others, records.miss_in(message.content), message)
 
 
-def to_error(reason: str, from_app: bool, source: object) -> ErrorReply:
+def to_error(reason: str, from_app: bool, from_mod: bool, source: object) -> ErrorReply:
     """Flower's ``Array.numpy`` quotes the type of an array that it cannot read."""
-    return ErrorReply(reason, from_app, records.STYPE in reason, source)
+    return ErrorReply(reason, from_app, from_mod, records.STYPE in reason, source)
 
 
 def describe(record: ArrayRecord, *, with_arrays: bool = True) -> Record:

@@ -142,7 +142,7 @@ def simulate(client_rounds, options, seed):
         late, federation.held_back = federation.held_back, set()
         assert all(reply.has_error() for reply in grid.pull_messages(late))
 
-        published = grid._run.session._channels["arrays"].publisher._last
+        published = grid._run.session._channels["arrays"].lineages[0].publisher.last
         assert_same_model(published.exact, model)
         for received in seen.values():
             assert_same_model(received, {n: x.values() for n, x in published.version.items()})

@@ -65,7 +65,7 @@ def test_the_published_agreement():
     grid = lab.grid(uplink=f"qsgd_max_norm_multi_scale({figures['bits']})", downlink="raw")
     replies = exchange(grid, {"weight": np.zeros(6, np.float32)}, range(3))
     for client, choices in enumerate(figures["choices_corrected"]):
-        last = read_download(*wire.down[client][2])
+        last = read_download(wire.down[client][2][0], lambda _, c=client: wire.down[c][2][1])
         proposed = read_proposal(wire.up[client][1], last.version)
         agreed = read_proposal(last.request.stage.agreed, last.version)
         assert (2 - proposed.masks["weight", 6]).tolist() == choices

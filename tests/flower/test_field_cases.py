@@ -266,7 +266,7 @@ def test_fifty_replies_take_the_memory_of_a_few_models():
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 5 * 10**6
+    assert peak < 6 * 10**6  # Two of them are the statistics: the mean update and the error.
     truth = np.mean(
         [lab.replied[c][-1]["0.weight"] - lab.seen[c][-1]["0.weight"] for c in range(50)], axis=0
     )

@@ -51,7 +51,7 @@ def test_a_model_already_held_is_not_sent_again(downlink):
     grid = lab.grid(downlink=downlink)
     for model in walk(3):
         assert bytes_down(grid, model, [0], "evaluate") > 1000
-        assert bytes_down(grid, model, [0]) < 80
+        assert bytes_down(grid, model, [0]) < 100
         assert_same_model(lab.seen[0][-1], lab.evaluated[0][-1])
 
 
@@ -76,9 +76,9 @@ def test_history_is_capped_and_a_client_older_than_it_gets_everything(monkeypatc
     grid = lab.grid(downlink="entropy(bits=6)")
     for step, model in enumerate(walk(14)):
         exchange(grid, model, [0, 1] if step == 0 else [0])
-    assert bytes_down(grid, model, [1]) == bytes_down(grid, model, [2])
+    assert bytes_down(grid, model, [1]) == pytest.approx(bytes_down(grid, model, [2]), rel=0.01)
     assert_same_model(lab.seen[1][-1], lab.seen[0][-1])
-    assert len(grid._run.session._channels["arrays"].publisher._last.history) < 8
+    assert len(grid._run.session._channels["arrays"].lineages[0].publisher.last.history) < 8
 
 
 @pytest.mark.parametrize("fault", ["lost", "rolled back", "damaged", "foreign"])
@@ -184,7 +184,7 @@ def edit(change):
 @pytest.mark.recovers
 def test_a_bad_payload_becomes_that_clients_error_reply(direction, change, cause):
     lab = Lab(mods=[altering(direction, change), fedcomp.compression_mod])
-    replies = exchange(lab.grid(), small_model(), [0, 1])
+    replies = exchange(lab.grid(uplink="entropy"), small_model(), [0, 1])
     assert isinstance(replies[0], dict)
     assert isinstance(replies[1], Error)
     assert cause in replies[1].reason

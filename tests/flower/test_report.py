@@ -122,7 +122,7 @@ def test_the_page_is_self_contained_and_names_stay_text(figures_of, tmp_path):
     assert "script" not in page.tags
     assert page.links
     assert all(link.startswith("data:image/svg+xml;") for link in page.links)
-    assert page.texts.count(NASTY) == 2  # As a layer and as a metric.
+    assert page.texts.count(NASTY) == 4  # As a layer, as a metric, and in both rounds' noise.
     assert series(figures)["given", "loss"] == series(figures)["given", "huge"] == [(1, None)]
     assert series(figures)["given", "by class[1]"] == [(2, 2)]
     assert ("given", "note") not in series(figures)

@@ -12,6 +12,7 @@ from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 import fedcomp
+from fedcomp._sync.config import Config
 from fedcomp._sync.secagg import vectors
 from fedcomp._sync.secagg.forecast import Forecast
 from fedcomp._sync.secagg.plan import read_masked, write_masked
@@ -262,7 +263,7 @@ def test_a_compressed_grid_gives_a_stock_workflow_the_downlink():
 def summed(uplink, updates, weights, rounds):
     """Run the arithmetic alone, with masks that cancel, and return the mean change a round."""
     forecast, rng = (
-        Forecast("balanced", uplink and fedcomp.from_spec(uplink), 8, 1000),
+        Forecast(Config.build(uplink=uplink), 8, 1000),
         np.random.default_rng(0),
     )
     model = {name: np.zeros_like(x) for name, x in updates[0].items()}

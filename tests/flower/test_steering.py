@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import FedAvg, FedMedian
 
 import fedcomp
 from fedcomp._flower import records
-from fedcomp._sync import tensor_roles
+from fedcomp._sync import random_start
 from fedcomp.testing import Federation
 from helpers import assert_same_model, normal, relative_error
 from lab import FIRST, Lab, drift, exchange, messages, small_model
@@ -133,7 +133,7 @@ def test_only_a_random_start_is_sent_roughly():
     ],
 )
 def test_random_starts_are_told_from_trained_weights(x, is_drawn):
-    assert bool(tensor_roles.untrained({"w": x})) == is_drawn
+    assert bool(random_start.untrained({"w": x})) == is_drawn
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,7 @@ def test_a_model_for_each_client_counts_as_one_round():
     for _ in range(6):
         models = [{WEIGHT: normal(40, 40, seed=client)} for client in range(8)]
         grid.send_and_receive([messages(model, [i])[0] for i, model in enumerate(models)])
-    assert grid._run.session._channels["arrays"].controller.rounds == 5
+    assert grid._run.session._channels["arrays"].lineages[0].controller.rounds == 5
 
 
 @pytest.mark.parametrize("kind", ["evaluate", "query"])

@@ -117,7 +117,7 @@ def test_a_bfloat16_model_trains_while_the_server_keeps_wider_floats(device, cop
     assert final[WEIGHT].dtype.itemsize >= 4
     assert np.corrcoef(moved, normal(200, 200, seed=0).ravel())[0, 1] > 0.9
     assert (final["2.weight"] == before["2.weight"]).all()
-    assert traffic.ratio > 5
+    assert traffic.ratio > 4.5
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -14,7 +14,7 @@ from fedcomp._sync.client_state import Shelf
 from fedcomp._sync.downlink.message import QUESTION, read_download, read_miss
 from fedcomp._sync.proposals import Ask, read_proposal
 from fedcomp._sync.secagg.plan import read_masked, read_plan
-from fedcomp._sync.uplink.message import Upload
+from fedcomp._sync.uplink.reader import Upload
 from fedcomp_client import spill
 from fedcomp_client.storage import state_of
 from helpers import SPECS
@@ -39,7 +39,7 @@ def test_exchanges_and_state(name):
         saved = {"arrays": b64decode(frozen["state"])} if frozen["state"] else {}
         memory = state_with(saved).load(Shelf.MODELS, "arrays")
         assert bool(memory.residuals) == (name == "chained" and bool(saved))
-        download = read_download(b64decode(frozen["download"]), memory.version)
+        download = read_download(b64decode(frozen["download"]), lambda _, m=memory: m.version)
         if "exact" not in frozen:  # An exchange that only settles the grid.
             proposal = read_proposal(b64decode(frozen["upload"]), download.version)
             assert proposal.norm > 0
@@ -51,7 +51,7 @@ def test_exchanges_and_state(name):
             b64decode(frozen["upload"]),
             exact,
             download.version,
-            fedcomp.from_spec(download.request.uplink),
+            lambda _, d=download: fedcomp.from_spec(d.request.uplink),
         )
         assert digest({n: upload.decode(n) for n in upload.layout}) == frozen["reply"]
 

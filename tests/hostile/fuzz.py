@@ -25,7 +25,10 @@ with (
     from fedcomp._sync.downlink.checkpoints import Checkpoint
     from fedcomp._sync.downlink.publisher import Publisher
     from fedcomp._sync.secagg import plan
-    from fedcomp._sync.uplink import message as upload
+    from fedcomp._sync.tensor_roles import Role
+    from fedcomp._sync.uplink.guide import Protection, UplinkGuide
+    from fedcomp._sync.uplink.reader import Upload
+    from fedcomp._sync.uplink.writer import write_upload
     from fedcomp._wire.envelope import Kind
     from fedcomp._wire.versions import VERSION
 
@@ -36,24 +39,37 @@ import xxhash
 from fedcomp_kernels.coders import matrixcoder, tablecoder
 from helpers import SPECS, normal, suited
 
-MODEL = {"w": normal(9, 17), "running_var": np.exp(normal(20)), "n": np.arange(3)}
-MOVED = {name: x + (1 if name == "n" else x / 50) for name, x in MODEL.items()}
+MODEL = {
+    "w": normal(33, 34),
+    "running_var": np.exp(normal(20)),
+    "n": np.arange(3),
+    "uneven": normal(17, 17, seed=1) * np.exp(normal(17, 1, scale=4)),
+    "mixed": normal(300, seed=2, dtype=float) ** 9,
+    "pruned": normal(17, 17, seed=3),
+    "counts": np.rint(normal(9, scale=50)),
+    "moment": normal(12, seed=4),
+}
+MOVED = {name: x + (1 if name in ("n", "counts") else x / 50) for name, x in MODEL.items()}
+MOVED |= {"pruned": MOVED["pruned"] * (abs(MODEL["pruned"]) > 0.3), "moment": normal(12, seed=5)}
+GUIDE = UplinkGuide(Protection.FULL, {"w": 0.5}, 1, {"uneven": Role.UNEVEN, "mixed": Role.MIXED}, 7)
 UPLINK = fedcomp.from_spec("entropy(3)")
 FIRST = Publisher().publish(MODEL, DownlinkTarget(2, 1, min_bytes=0))
 ROOM = 2**16
-SIZES = {name: x.size for name, x in MODEL.items()}
+SIZES = {"w": 153, "running_var": 20, "n": 3}
 PLAN = plan.Plan(
     fedcomp.from_spec("max_norm(3, k=50)"), 2, 5, 9, False, [0.5, "fine", "kept"], SIZES
 )
 
 
 def read_upload(data):
-    opened = upload.Upload(data, FIRST.exact, FIRST.version, UPLINK)
-    return [opened.decode(name) for name in opened.layout]
+    opened = Upload(data, FIRST.exact, FIRST.version, lambda _: UPLINK)
+    return [(opened.decode(name), opened.role(name)) for name in opened.layout]
 
 
 def read_download(data):
-    version = download.read_download(data, FIRST.version, Checkpoint(lambda: MODEL), ROOM).version
+    version = download.read_download(
+        data, lambda _: FIRST.version, Checkpoint(lambda: MODEL), ROOM
+    ).version
     return [held.values() for held in version.values()]
 
 
@@ -74,12 +90,15 @@ READERS = {
 
 
 def check(data):
-    """The first byte chooses the reader, and the rest is a payload's body, or a spec."""
+    """The first byte chooses the reader, and the rest is a payload's body, or a spec.
+
+    A body may end with notes, which go into the trailer.
+    """
     kind, body = (data[0] if data else 0) % len(Kind), data[1:]
     allowed = fedcomp.PayloadError if kind in READERS else ValueError
     try:
         if kind in READERS:
-            start = b"\x95\xa2fc\x01" + bytes([kind]) + body
+            start = b"\x95\xa2fc" + bytes([VERSION, kind]) + with_trailer(body)
             READERS[kind](start + b"\xc4\x08" + xxhash.xxh3_64_digest(start))
         else:
             compressor = fedcomp.from_spec(body.decode(errors="replace"))
@@ -88,6 +107,13 @@ def check(data):
         check_cause(error)
         return False
     return True
+
+
+def with_trailer(data):
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(body := msgpack.unpackb(data), list) and body and isinstance(body[-1], dict):
+            return msgpack.packb(body[:-1]) + b"\x93" + bytes([VERSION]) + msgpack.packb(body[-1])
+    return data
 
 
 def check_cause(error):
@@ -113,20 +139,35 @@ def seeds():
         for held in {None, first.digest} & {None, FIRST.digest}:
             terms = download.UploadRequest("entropy", 7, 100, 3)
             payloads.append(
-                download.write_download(second, download.ClientInventory(held), terms, VERSION)[0]
+                download.write_download(
+                    second,
+                    download.ClientInventory(held),
+                    terms,
+                    VERSION,
+                    GUIDE.write(list(MODEL)) | {"slot": 1},
+                )[0]
             )
-    payloads.append(upload.write_upload(MOVED, FIRST.version, UPLINK, EncodeContext(0), VERSION))
+    for guide, version in (GUIDE, VERSION), (UplinkGuide(), 1):
+        payloads.append(
+            write_upload(MOVED, FIRST.version, UPLINK, guide, EncodeContext(0), version)
+        )
     payloads.append(download.write_miss({"a": bytes(8)}, Checkpoint(lambda: MODEL), "why"))
     payloads.append(proposals.write_proposal(Proposal(2, {("w", 99): np.arange(99) % 3})))
     terms = terms._replace(stage=proposals.Stage(2, True, 4, 5, payloads[-1]))
     payloads.append(
-        download.write_download(FIRST, download.ClientInventory(FIRST.digest), terms, VERSION)[0]
+        download.write_download(
+            FIRST,
+            download.ClientInventory(FIRST.digest),
+            terms,
+            VERSION,
+            GUIDE.write(list(MODEL)) | {"slot": 1},
+        )[0]
     )
     payloads.append(plan.write_plan(PLAN, 1))
     payloads.append(plan.write_masked([np.arange(count) for count in (1, *PLAN.counts)], PLAN))
-    yield from (
-        msgpack.packb((x := msgpack.unpackb(data))[2]) + msgpack.packb(x[3]) for data in payloads
-    )
+    for *_, kind, body, trailer in map(msgpack.unpackb, payloads):
+        notes = trailer[1:-1] if isinstance(trailer, list) else []
+        yield bytes([kind]) + msgpack.packb(body + notes)
     integers = np.rint(normal(120, scale=3)).astype(np.int32)
     at = np.flatnonzero(integers)
     for coded in tablecoder.encode(at, integers[at]), matrixcoder.encode(integers, 12):
@@ -134,12 +175,16 @@ def seeds():
     yield from (b"\4" + spec.encode() for spec in SPECS)
 
 
+def pick(place, rng):
+    return rng.choice(list(place)) if isinstance(place, dict) else rng.randrange(len(place))
+
+
 def mutate(data, max_size, seed):
     """Mostly change one field, since changed bytes are seldom still msgpack."""
     rng = random.Random(seed)
     try:
         body = place = msgpack.unpackb(data[1:])
-        while isinstance(place[at := rng.randrange(len(place))], list) and rng.random() < 0.95:
+        while isinstance(place[at := pick(place, rng)], list | dict) and rng.random() < 0.95:
             place = place[at]
         if isinstance(old := place[at], str):
             place[at] = atheris.Mutate(old.encode(), len(old) + 20).decode(errors="replace")
@@ -148,7 +193,7 @@ def mutate(data, max_size, seed):
         else:
             place[at] = rng.choice([rng.randrange(-2, 20), 2 ** rng.randrange(33) - 1, None, []])
         changed = data[:1] + msgpack.packb(body)
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except (ValueError, TypeError, KeyError, IndexError, AttributeError):
         changed = None
     return changed[:max_size] if changed and rng.random() < 0.8 else atheris.Mutate(data, max_size)
 

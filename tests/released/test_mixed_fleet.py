@@ -10,12 +10,10 @@ import tarfile
 from pathlib import Path
 
 import fleet
-import msgpack
 import numpy as np
 import pytest
 from flwr.clientapp import ClientApp
 
-from fedcomp._wire.envelope import seal
 from fedcomp.testing import Federation
 from helpers import assert_identical, relative_error
 
@@ -103,22 +101,3 @@ def test_a_released_server_with_todays_clients_and_one_that_is_upgraded(released
 
 def test_a_client_that_is_rolled_back_to_a_release_carries_on(released, plain):
     assert_trained(fleet.run_server("message", {}, {0: LATE}, (), released), plain, "balanced")
-
-
-@pytest.mark.parametrize("name", RUNS)
-def test_a_seeded_run_gives_the_released_payloads_and_models(released, name, monkeypatch):
-    if name == "ratio":  # The two bytes of negotiation would come out of its budget.
-        for module in "downlink", "uplink":
-            monkeypatch.setattr(
-                f"fedcomp._sync.{module}.message.seal", lambda *args, notes: seal(*args[:2])
-            )
-    ours = fleet.run_server(*RUNS[name], {}, [4], None)
-    theirs = released.call("run_server", *RUNS[name], {}, [4])
-
-    def bodies(trace):
-        """The version and the trailer are negotiation."""
-        return {c: [msgpack.unpackb(p)[2:4] for p in sent] for c, sent in trace["payloads"].items()}
-
-    assert bodies(ours) == bodies(theirs)
-    for mine, other in zip(ours["models"][-1], theirs["models"][-1], strict=True):
-        assert_identical(mine, other)

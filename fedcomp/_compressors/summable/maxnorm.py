@@ -270,6 +270,14 @@ def max_norm_methods(compressor: Compressor) -> list[MaxNorm]:
     return [method for method in compressor.tensor_methods if isinstance(method, MaxNorm)]
 
 
+def shares_between_clients(compressor: Compressor) -> bool:
+    """Whether one client's update decides anything about how another rounds its own."""
+    return any(
+        method.norm is None or (method.agreement == "exact" and not isinstance(method.bits, int))
+        for method in max_norm_methods(compressor)
+    )
+
+
 def why_not_summable(compressor: Compressor) -> str:
     return (
         f"{compressor} lets each client choose its own scales, positions or codes, so the integers "

@@ -11,7 +11,7 @@ from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array, TensorSpec
 from fedcomp._compressors.base import RAW, EncodedTensor, exactly
 from fedcomp._payload.methods import Methods
-from fedcomp._sync.lattice import EXACT, LatticeTensor, read_lattice
+from fedcomp._sync.lattice import EXACT, Lattice, LatticeTensor, Uniform, read_lattice
 from fedcomp._wire.envelope import packed_length
 from fedcomp._wire.fields import PayloadError, expect, read_array, write_array
 from fedcomp._wire.integers import Coded, add_into, contexts_pay, write_dense, write_matrix
@@ -25,7 +25,7 @@ _FULL, _LATTICE_DELTA, _COMPRESSED_DELTA, _FROM_PRETRAINED = range(4)
 class Full:
     """The whole tensor: coded integers, or on the exact lattice the parts of ``raw``."""
 
-    lattice: int
+    lattice: Lattice
     data: Any
 
     @classmethod
@@ -33,7 +33,7 @@ class Full:
         exact = held.lattice == EXACT
         return cls(
             held.lattice,
-            exactly(held.values()).parts if exact else _write(held.integers, held.tensor_spec),
+            exactly(held.values()).parts if exact else _write(held.integers, held),
         )
 
     def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
@@ -42,18 +42,22 @@ class Full:
                 RAW.decode_parts(expect(self.data, list, "the parts"), tensor_spec), EXACT
             )
         return LatticeTensor(
-            tensor_spec, self.lattice, add_into(np.zeros(tensor_spec.size, np.int32), self.data)
+            tensor_spec,
+            self.lattice,
+            add_into(
+                np.zeros(tensor_spec.size, self.lattice.wide_type(tensor_spec.dtype)), self.data
+            ),
         )
 
     def write(self, methods: Methods) -> list[Any]:
-        return [_FULL, self.lattice, self.data]
+        return [_FULL, self.lattice.field, self.data]
 
 
 @dataclass(frozen=True, eq=False)
 class LatticeDelta:
     """Coded differences from the integers held, after rescaling those to this lattice."""
 
-    lattice: int
+    lattice: Lattice
     data: Coded
     stays: bool  # Whether the lattice is the one held, and so need not be sent.
 
@@ -61,10 +65,7 @@ class LatticeDelta:
     def between(cls, old: LatticeTensor, new: LatticeTensor) -> "LatticeDelta":
         predicted = old.predict(new.lattice)
         difference = np.subtract(new.integers, predicted, out=predicted)
-        data = (
-            write_dense(difference) if new.lattice == EXACT else _write(difference, new.tensor_spec)
-        )
-        return cls(new.lattice, data, stays=new.lattice == old.lattice)
+        return cls(new.lattice, _write(difference, new), stays=new.lattice == old.lattice)
 
     def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
         return LatticeTensor(
@@ -72,7 +73,7 @@ class LatticeDelta:
         )
 
     def write(self, methods: Methods) -> list[Any]:
-        return [_LATTICE_DELTA, None if self.stays else self.lattice, self.data]
+        return [_LATTICE_DELTA, None if self.stays else self.lattice.field, self.data]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,20 +150,20 @@ def cost(change: Change) -> int:
 
 
 def merge(changes: Iterable[Change], tensor_spec: TensorSpec) -> list[Change]:
-    """Sum each run of moves on one lattice into a single move."""
+    """Sum each run of deltas on one lattice into a single delta."""
     merged: list[Change] = []
-    for lattice, group in itertools.groupby(changes, _lattice_of_move):
+    for lattice, group in itertools.groupby(changes, _lattice_of_delta):
         run = list(group)
         if lattice is None or len(run) == 1:
             merged += run
             continue
-        dtype = tensors.pattern_type(tensor_spec.dtype) if lattice == EXACT else np.dtype(np.int32)
+        dtype = lattice.wide_type(tensor_spec.dtype)
         total = np.zeros(
             tensor_spec.nbytes // dtype.itemsize if lattice == EXACT else tensor_spec.size, dtype
         )
-        for move in run:
-            assert isinstance(move, LatticeDelta)
-            add_into(total, move.data)
+        for delta in run:
+            assert isinstance(delta, LatticeDelta)
+            add_into(total, delta.data)
         merged.append(
             LatticeDelta(
                 lattice, write_dense(total), stays=isinstance(run[0], LatticeDelta) and run[0].stays
@@ -171,12 +172,14 @@ def merge(changes: Iterable[Change], tensor_spec: TensorSpec) -> list[Change]:
     return merged
 
 
-def _write(integers: Array, tensor_spec: TensorSpec) -> Coded:
-    pays = contexts_pay(tensor_spec.shape, int(np.count_nonzero(integers)))
-    return write_matrix(integers.reshape(tensor_spec.shape)) if pays else write_dense(integers)
+def _write(integers: Array, tensor: LatticeTensor) -> Coded:
+    shape = tensor.tensor_spec.shape
+    if isinstance(tensor.lattice, Uniform) and contexts_pay(shape, int(np.count_nonzero(integers))):
+        return write_matrix(integers.reshape(shape))
+    return write_dense(integers)
 
 
-def _lattice_of_move(change: Change) -> int | None:
+def _lattice_of_delta(change: Change) -> Lattice | None:
     return change.lattice if isinstance(change, LatticeDelta) else None
 
 

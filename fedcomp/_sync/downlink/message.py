@@ -1,28 +1,31 @@
 """The message that brings a client to the published version, and the one that says it cannot."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedcomp._payload.methods import Methods
 from fedcomp._sync import log
 from fedcomp._sync.lattice import LatticeTensor, Version, digest_of, layout_of
 from fedcomp._sync.layout import Layout, read_layout, write_layout
 from fedcomp._sync.proposals import Stage
+from fedcomp._sync.uplink.guide import UplinkGuide
 from fedcomp._wire.envelope import MAX_BYTES, Kind, open_envelope, seal
 from fedcomp._wire.fields import PayloadError, expect, expect_int, expect_list, reading
 from fedcomp._wire.shorthand import costs, lengthen, shorten
-from fedcomp._wire.versions import version_for
 from fedcomp_kernels import parallel
 
 from .changes import read_change
 from .checkpoints import Checkpoint
 
 if TYPE_CHECKING:
-    from .publisher import Publication
+    from .publication import Publication
 
 
 # Sent in place of a first download. The client answers as it does to one that it cannot apply.
 QUESTION = seal(Kind.QUESTION, [])
+# A client keeps this many models under one record's name.
+MOST_SLOTS = 8
 
 
 class UploadRequest(NamedTuple):
@@ -52,6 +55,7 @@ class Download:
     version: Version
     request: UploadRequest
     server_reads: int
+    guide: UplinkGuide
 
 
 class Miss(NamedTuple):
@@ -70,33 +74,39 @@ def write_download(
     publication: "Publication",
     inventory: ClientInventory,
     request: UploadRequest,
-    client_reads: int,
+    format_version: int,
+    notes: Mapping[str, Any],
 ) -> tuple[bytes, dict[str, int]]:
     """Return the message, and the bytes that each tensor takes in it."""
-    base, known, routes = publication.route(*inventory)
+    base, known, routes = publication.route(*inventory, format_version)
+    digest = publication.view(format_version).digest
     methods = Methods()
     fields = [
         route if isinstance(route, int) else [x for change in route for x in change.write(methods)]
         for route in routes
     ]
     layout = write_layout(layout_of(publication.version), known)
-    target, items = (
-        (None, None) if base == publication.digest else (publication.digest, shorten(fields, []))
-    )
+    target, items = (None, None) if base == digest else (digest, shorten(fields, []))
     asked = request if request.stage else request[:-1]
     body = [base, target, layout, methods.specs(), items, *asked]
-    data = seal(Kind.DOWNLOAD, body, version_for(client_reads), notes={})
+    data = seal(Kind.DOWNLOAD, body, format_version, notes)
     return data, costs(items or [], publication.version)
 
 
 def read_download(
-    data: bytes, held: Version, checkpoint: Checkpoint | None = None, max_bytes: int = MAX_BYTES
+    data: bytes,
+    held_in: Callable[[int], Version],
+    checkpoint: Checkpoint | None = None,
+    max_bytes: int = MAX_BYTES,
 ) -> Download:
-    """Apply a download to the version held. The result is the server's version, or an error."""
+    """Apply a download to the version in its slot. The result is the server's, or an error."""
     if data == QUESTION:
         raise PayloadError("the server asked what is held here")
     envelope = open_envelope(data, Kind.DOWNLOAD, 10, last_is_optional=True)
     base, target, layout, specs, fields, uplink, nonce, cap, received, stage = envelope.body
+    notes = envelope.notes
+    held = held_in(expect_int(notes.get("slot", 0), 0, MOST_SLOTS - 1, "the slot"))
+    uplink = notes.get("uplink", uplink)
     if base is None:
         held = {}
     elif expect(base, bytes, "the base") != digest_of(held):
@@ -118,7 +128,7 @@ def read_download(
         None if received is None else expect(received, int, "the last nonce"),
         None if stage is None else Stage.read(stage),
     )
-    return Download(version, request, envelope.reads)
+    return Download(version, request, envelope.reads, UplinkGuide.read(notes, list(version)))
 
 
 def _apply(

@@ -1,159 +1,105 @@
-"""The server's side of downloads: publishes versions of a model and remembers how they differ."""
+"""Turns a sequence of exact models into versions that clients can follow without drift."""
 
-import functools
+from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
 from fedcomp._arrays import batches, tensors
-from fedcomp._arrays.tensors import Array, Shape, TensorSpec
+from fedcomp._arrays.tensors import Array, DType, Shape, TensorSpec
 from fedcomp._compressors.base import RAW, Compressor
 from fedcomp._compressors.context import EncodeContext
 from fedcomp._rate.controller import DownlinkTarget
-from fedcomp._sync import tensor_roles
-from fedcomp._sync.lattice import EXACT, LatticeTensor, Version, digest_of, layout_of
+from fedcomp._rate.steps import stride_for
+from fedcomp._sync import random_start, tensor_roles
+from fedcomp._sync.lattice import (
+    EXACT,
+    Lattice,
+    LatticeTensor,
+    Uniform,
+    Version,
+    digest_of,
+    layout_of,
+)
 from fedcomp._sync.layout import Layout
+from fedcomp._sync.tensor_roles import Content, Role
 
-from .changes import Change, CompressedDelta, FromPretrained, Full, LatticeDelta, cost, merge
+from .changes import Change, CompressedDelta, FromPretrained, LatticeDelta
 from .checkpoints import WORTH_ASKING, name_of
-from .step_policy import StepPolicy, is_near, still_fits
+from .publication import Publication, Revision
+from .rounding import FIRST_STEP, first_lattice, rounded, still_fits
+from .step_policy import Movement, StepPolicy
 
 # History may take as much memory as the model, or this much if that is more.
 _LEAST_HISTORY = 2**24
-_BOOKKEEPING = 200  # Bytes that Python spends on one tensor of one remembered version.
-
-
-@dataclass(frozen=True)
-class _Step:
-    """A version, and how its tensors came from the one before. Unlisted ones did not change."""
-
-    digest: bytes
-    layout: Layout
-    # None marks a tensor that did not come from its earlier self, and must be sent whole.
-    changes: Mapping[str, Change | None]
-
-    @functools.cached_property
-    def nbytes(self) -> int:
-        coded = sum(cost(change) for change in self.changes.values() if change)
-        return coded + _BOOKKEEPING * (1 + len(self.layout))
-
-
-@dataclass(frozen=True, eq=False)
-class Publication:
-    """The server's exact model, what clients get for it, and the way there from earlier ones."""
-
-    exact: Mapping[str, Array]
-    version: Version
-    history: tuple[_Step, ...]
-    origin: Mapping[str, FromPretrained]
-    coded_whole: dict[bytes, Full]  # A cache, by each tensor's digest.
-    _recalled: dict[str, list[Change | None]] = field(default_factory=dict)
-
-    @property
-    def digest(self) -> bytes:
-        return self.history[-1].digest
-
-    def versions_since(self, held: bytes | None) -> int | None:
-        """Return how far behind a version is, or None if it is not remembered."""
-        digests = [step.digest for step in reversed(self.history)]
-        return digests.index(held) if held in digests else None
-
-    def route(
-        self, held: bytes | None, checkpoint: Collection[bytes]
-    ) -> tuple[bytes | None, Layout, list[int | list[Change]]]:
-        """Return the base to use for a client, its layout, and each tensor's changes or tie."""
-        behind = self.versions_since(held)
-        steps = self.history[len(self.history) - (behind or 0) :]
-        firsts: dict[int, int] = {}
-        routes: list[int | list[Change]] = []
-        for position, (name, tensor) in enumerate(self.version.items()):
-            if (first := firsts.setdefault(id(tensor), position)) != position:
-                routes.append(first)
-            elif behind is None:
-                routes.append(self._shortest(tensor, self._from_checkpoint(name, checkpoint)))
-            else:
-                changes = [step.changes[name] for step in steps if name in step.changes]
-                routes.append(self._shortest(tensor, changes))
-        if behind is None:
-            return None, {}, routes
-        return held, self.history[-1 - behind].layout, routes
-
-    def _from_checkpoint(self, name: str, checkpoint: Collection[bytes]) -> list[Change | None]:
-        recall, tensor = self.origin.get(name), self.version[name]
-        if (
-            not recall
-            or recall.name not in checkpoint
-            or not tensors.is_float(tensor.tensor_spec.dtype)
-        ):
-            return [None]
-        if recall.values.shape != tensor.tensor_spec.shape:
-            return [None]
-        if name not in self._recalled:
-            self._recalled[name] = [
-                recall,
-                LatticeDelta.between(recall.apply(None, tensor.tensor_spec), tensor),
-            ]
-        return self._recalled[name]
-
-    def _shortest(self, tensor: LatticeTensor, changes: list[Change | None]) -> list[Change]:
-        usable = [change for change in changes if change]
-        if len(usable) == len(changes):
-            merged = merge(usable, tensor.tensor_spec)
-            spent = sum(map(cost, merged))
-            # Coding a whole tensor just to compare is slow, and under 2 bits a value, pointless.
-            if spent <= tensor.tensor_spec.size / 4 or spent <= cost(self._full(tensor)):
-                return merged
-        return [self._full(tensor)]
-
-    def _full(self, tensor: LatticeTensor) -> Full:
-        if tensor.digest not in self.coded_whole:
-            self.coded_whole[tensor.digest] = Full.of(tensor)
-        return self.coded_whole[tensor.digest]
+# A tensor that stands still for this many versions is frozen, and is published as a first download.
+_STILL_UNTIL_FROZEN = 2
+# A compressor has fallen behind if the gap is more than this share of the tensor's magnitude.
+_FARTHEST = 1 / 8
 
 
 class Publisher:
-    """Turns a sequence of exact models into versions that clients can follow without drift.
+    """Tensors lie on lattices, unless there is a compressor.
 
-    Tensors lie on the policy's lattices. With a compressor, each version is the last
-    plus the compressed gap to the exact model, so what one round misses the next makes up. A
-    tensor that has moved too far for the compressor to follow is published on a lattice again.
+    With one, each version is the last plus the compressed gap to the exact model, so what one
+    round misses the next makes up. A tensor that has moved too far for the compressor to follow
+    is published on a lattice again.
+
+    Attributes
+    ----------
+    origin
+        The first model, if clients may have it too. Clearing this frees it.
+    reply_roles
+        The role that each tensor had in the latest replies.
     """
 
-    def __init__(self, compressor: Compressor | None = None) -> None:
+    def __init__(
+        self, compressor: Compressor | None = None, *, seed: int = 0, finds_roles: bool = True
+    ) -> None:
         self._policy, self._compressor = StepPolicy(), compressor
-        # The first model, if clients may have it too. Clearing this frees it.
+        self._seed, self._finds_roles = seed, finds_roles
+        self.last: Publication | None = None
         self.origin: dict[str, FromPretrained] = {}
-        self._rough: dict[str, int] = {}
-        self._last: Publication | None = None
+        self.reply_roles: dict[str, Role] = {}
+        self._contents: dict[str, Content] = {}
+        self._still_for: Counter[str] = Counter()
         self._integer_names: set[str] = set()
-        self._published = 0
+        self._reply_types: dict[str, DType] = {}
 
-    def note_integers(self, layout: Layout) -> None:
-        """Remember which tensors are integers somewhere: strategies average them into floats."""
-        self._integer_names.update(name for name in layout if layout[name].dtype.kind in "biu")
+    def note_replied(self, layout: Layout) -> None:
+        """Remember the types that clients use, since strategies widen them as they average."""
+        self._note_integers(layout)
+        self._reply_types |= {name: dtype for name, (dtype, _) in layout.items()}
 
     def publish(
-        self, model: Mapping[str, Array], target: DownlinkTarget, *, per_client_models: bool = False
+        self,
+        model: Mapping[str, Array],
+        target: DownlinkTarget,
+        *,
+        exact: Collection[str] = (),
+        per_client_models: bool = False,
     ) -> Publication:
         """Publish a model, unless it is the last one. Its arrays must not change afterwards.
 
         With ``per_client_models``, other clients are getting other models. One then tells nothing
         of how the next has moved, so each is published as finely as a first download.
         """
-        last = self._last
+        last = self.last
         if last and same_model(model, last.exact):
             return last
         layout = {name: TensorSpec.of(x) for name, x in model.items()}
-        self.note_integers(layout)
-        old = {
-            name: t
-            for name, t in (last.version if last else {}).items()
-            if layout.get(name) == t.tensor_spec
-        }
-        ties = batches.find_ties(model, self.method_for)
-        forced = {ties.get(name, name) for name in self._integer_names}
+        self._note_integers(layout)
+        earlier = last.version if last else {}
+        old = {name: t for name, t in earlier.items() if layout.get(name) == t.tensor_spec}
+        ties = batches.find_ties(model, self._method_for)
         distinct = {name: x for name, x in model.items() if name not in ties}
+        size = sum(x.nbytes for x in model.values())
+        if target.tensors is not None and size <= tensor_roles.TINY_RECORD_BYTES:
+            exact = model
+        discrete = (name for name, role in self.reply_roles.items() if role is Role.DISCRETE)
+        forced = {ties.get(name, name) for name in (*self._integer_names, *discrete, *exact)}
+        forced |= {name for name, x in distinct.items() if self._method_for(name, x.shape) == RAW}
         new, changes = self._advance(distinct, old, forced, target, per_client_models)
         for name, first in ties.items():
             new[name] = new[first]
@@ -162,29 +108,32 @@ class Publisher:
             elif first in changes:
                 changes[name] = changes[first]
         version = {name: new[name] for name in model}
-        step = _Step(digest_of(version), layout_of(version), changes)
-        budget = max(_LEAST_HISTORY, sum(tensor_spec.nbytes for tensor_spec in layout.values()))
-        fulls = last.coded_whole if last else {}
+        newer = frozenset(name for name, t in version.items() if not t.lattice.in_first_format)
+        revision = Revision(digest_of(version), layout_of(version), changes, newer)
+        coded = last.coded_whole if last else {}
         if not last:
             self._remember_origin(distinct)
-        self._published += 1
-        self._last = Publication(
+        self._seed += 1
+        self.last = Publication(
             model,
             version,
-            _trimmed((*(last.history if last else ()), step), budget),
+            {name: self._contents[ties.get(name, name)].role for name in model},
+            _trimmed((*(last.history if last else ()), revision), max(_LEAST_HISTORY, size)),
             self.origin,
-            {t.digest: fulls[t.digest] for t in version.values() if t.digest in fulls},
+            {t.digest: coded[t.digest] for t in version.values() if t.digest in coded},
         )
-        return self._last
+        return self.last
+
+    def _note_integers(self, layout: Layout) -> None:
+        self._integer_names.update(name for name in layout if layout[name].dtype.kind in "biu")
 
     def _remember_origin(self, model: Mapping[str, Array]) -> None:
-        floats = {name: x for name, x in model.items() if x.size > 1 and tensors.can_round(x)}
-        if sum(x.size for x in floats.values()) >= WORTH_ASKING and not tensor_roles.untrained(
-            floats
-        ):
-            self.origin.update({name: FromPretrained(name_of(x), x) for name, x in floats.items()})
+        floats = {name: x for name, x in model.items() if not tensor_roles.must_be_exact(x)}
+        size = sum(x.size for x in floats.values())
+        if size >= WORTH_ASKING and not random_start.untrained(floats):
+            self.origin.update({n: FromPretrained(name_of(x), x) for n, x in floats.items()})
 
-    def method_for(self, name: str, shape: Shape) -> Compressor | None:
+    def _method_for(self, name: str, shape: Shape) -> Compressor | None:
         return self._compressor.method_for(name, shape) if self._compressor else None
 
     def _advance(
@@ -195,53 +144,51 @@ class Publisher:
         target: DownlinkTarget,
         per_client_models: bool,
     ) -> tuple[dict[str, LatticeTensor], dict[str, Change | None]]:
-        exact = {
-            name
-            for name, x in model.items()
-            if self.method_for(name, x.shape) == RAW
-            or name in forced
-            or tensor_roles.must_be_exact(x)
+        before = self._find_roles(model)
+        contents = self._contents
+        lossy = {
+            n: x for n, x in model.items() if n not in forced and contents[n].role is not Role.EXACT
         }
-        lossy = {name: x for name, x in model.items() if name not in exact}
-        movements = self._movements(lossy)
-        self._policy.plan(target, {} if per_client_models else movements)
-        # A rough tensor that stands still is frozen, and clients need it as the server has it.
-        were_rough = self._rough
-        self._rough = (
-            {} if self._last or per_client_models or self._compressor else self._policy.rough(lossy)
-        )
+        moved = {} if per_client_models else {n: lossy[n] for n in before if n in lossy}
+        stride = stride_for(moved.values())
+        moves = {n: Movement.of(x, before[n], contents[n], stride) for n, x in moved.items()}
+        weights = {
+            n: (moved[n].size, move) for n, move in moves.items() if contents[n].role.is_weight
+        }
+        self._policy.plan(target, weights)
+        is_plain_start = not (self.last or per_client_models or self._compressor)
+        rough = self._policy.rough(lossy, contents) if is_plain_start else {}
+        # Clients need a frozen tensor as the server has it, so a rough one is refined at once.
+        self._still_for.update(dict.fromkeys(rough, _STILL_UNTIL_FROZEN - 1))
+
         new, gaps = {}, {}
         for name, x in model.items():
-            before = old.get(name)
-            if name in exact:
-                new[name] = LatticeTensor.nearest(x, EXACT)
-            elif name in self._rough:
-                new[name] = LatticeTensor.nearest(x, self._rough[name])
+            held, content = old.get(name), contents[name]
+            lattice: Lattice | None = held.lattice if held else None
+            if name not in lossy:
+                lattice = EXACT
+            elif name in rough:
+                lattice = rough[name]
+            elif held and name not in before and self._may_stay(name, x, held):
+                new[name] = held
+                continue
             elif (
-                before
-                and name not in movements
-                and name not in were_rough
-                and still_fits(before, x)
+                held and not per_client_models and (gap := self._gap(x, held, content)) is not None
             ):
-                new[name] = before
-            elif per_client_models:
-                new[name] = LatticeTensor.nearest(
-                    x, self._policy.first(name, x, before.lattice if before else None)
-                )
-            elif before and (gap := self._gap(name, x, before)) is not None:
                 gaps[name] = gap
-            elif name in movements:
-                lattice = self._policy.moved(name, x, before.lattice if before else None)
-                new[name] = LatticeTensor.nearest(x, lattice)
+                continue
+            elif name in moves:
+                lattice = self._policy.moved(name, x, content, moves[name], lattice)
             else:
-                new[name] = LatticeTensor.nearest(x, self._policy.first(name, x, None))
+                lattice = first_lattice(x, content, lattice)
+            new[name] = rounded(x, lattice, content)
         changes: dict[str, Change | None] = {}
         for name, delta in self._compressed_deltas(gaps).items():
             x, new[name] = model[name], delta.apply(old[name], old[name].tensor_spec)
-            if is_near(new[name], x):
+            if _is_near(new[name], x):
                 changes[name] = delta
             else:
-                new[name] = LatticeTensor.nearest(x, self._policy.first(name, x, None))
+                new[name] = rounded(x, first_lattice(x, contents[name]), contents[name])
         for name, tensor in new.items():
             if name not in old:
                 changes[name] = None
@@ -249,20 +196,42 @@ class Publisher:
                 changes[name] = LatticeDelta.between(old[name], tensor)
         return new, changes
 
-    def _movements(self, model: Mapping[str, Array]) -> dict[str, tuple[Array, Array]]:
-        """Return each tensor that has moved, with what it was before."""
-        movements = {}
+    def _find_roles(self, model: Mapping[str, Array]) -> dict[str, Array]:
+        """Bring the contents up to date. Return what each tensor that has moved was before."""
+        earlier, self._contents, moved = self._contents, {}, {}
         for name, x in model.items():
-            before = self._last.exact.get(name) if self._last else None
-            if before is None or before.shape != x.shape or not tensors.can_round(before):
+            if not self._finds_roles or tensor_roles.must_be_exact(x):
+                self._contents[name] = Content(Role.EXACT)
                 continue
-            if not tensor_roles.barely_differs(x, before):
-                movements[name] = x, before
-        return movements
+            before, known = self.last.exact.get(name) if self.last else None, earlier.get(name)
+            if before is None or before.shape != x.shape or not tensors.can_round(before):
+                self._contents[name], self._still_for[name] = tensor_roles.content_of(x), 0
+            elif tensor_roles.barely_differs(x, before, self._reply_types.get(name)):
+                is_known = known and known.role is not Role.REPLACED
+                self._contents[name] = known if known and is_known else tensor_roles.content_of(x)
+                self._still_for[name] += 1
+            else:
+                content = tensor_roles.content_of(x, known.scales if known else None)
+                is_replaced = self.reply_roles.get(name) is Role.REPLACED
+                if content.role is not Role.DISCRETE and (
+                    is_replaced or tensor_roles.was_replaced(x, before)
+                ):
+                    content = Content(
+                        Role.REPLACED, peak=tensors.peak(x), offset_bits=content.offset_bits
+                    )
+                self._contents[name], self._still_for[name], moved[name] = content, 0, before
+        return moved
 
-    def _gap(self, name: str, x: Array, held: LatticeTensor) -> Array | None:
+    def _may_stay(self, name: str, x: Array, held: LatticeTensor) -> bool:
+        """Whether a tensor that has not moved can keep the values that clients have."""
+        is_frozen, content = self._still_for[name] >= _STILL_UNTIL_FROZEN, self._contents[name]
+        step = held.lattice.step if isinstance(held.lattice, Uniform) else 0
+        is_coarse = content.role.is_weight and step > 2 * FIRST_STEP * content.magnitude
+        return not (is_frozen and is_coarse) and still_fits(held, x, self._reply_types.get(name))
+
+    def _gap(self, x: Array, held: LatticeTensor, content: Content) -> Array | None:
         """Return what a compressor should send of this tensor, if it is one for a compressor."""
-        if not self._compressor or tensor_roles.is_variance_like(name, x):
+        if not self._compressor or content.role is Role.DISCRETE or x.min() >= 0:
             return None
         values = held.values()
         return tensors.widen(x) - tensors.widen(values) if tensors.can_round(values) else None
@@ -270,10 +239,8 @@ class Publisher:
     def _compressed_deltas(self, gaps: Mapping[str, Array]) -> dict[str, CompressedDelta]:
         if not self._compressor:
             return {}
-        deltas = {}
-        for name, compressed in self._compressor.compress_model(
-            gaps, EncodeContext(self._published)
-        ).items():
+        deltas, context = {}, EncodeContext(self._seed % 2**64)
+        for name, compressed in self._compressor.compress_model(gaps, context).items():
             # The least-squares gain never widens the gap, however noisy the compressor.
             sent = compressed.decode().astype(np.float64)
             energy = np.vdot(sent, sent)
@@ -286,9 +253,15 @@ def same_model(a: Mapping[str, Array], b: Mapping[str, Array]) -> bool:
     return list(a) == list(b) and all(tensors.identical(a[name], b[name]) for name in a)
 
 
-def _trimmed(history: tuple[_Step, ...], budget: int) -> tuple[_Step, ...]:
+def _is_near(held: LatticeTensor, x: Array) -> bool:
+    """Whether clients that get ``held`` would still be training the server's tensor."""
+    gap = tensors.widen(x) - tensors.widen(held.values())
+    return tensor_roles.mean_magnitude(gap) <= _FARTHEST * tensor_roles.mean_magnitude(x)
+
+
+def _trimmed(history: tuple[Revision, ...], budget: int) -> tuple[Revision, ...]:
     """Drop the oldest versions. The first one kept is only ever a base, so it needs no changes."""
-    spent, first = sum(step.nbytes for step in history[1:]), 0
+    spent, first = sum(revision.nbytes for revision in history[1:]), 0
     while spent > budget and first < len(history) - 2:
         first += 1
         spent -= history[first].nbytes

@@ -1,27 +1,51 @@
-"""Chooses the lattice on which each tensor is published."""
+"""Chooses the lattice on which each tensor is published, from its role and its movement."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array
 from fedcomp._rate import steps
-from fedcomp._rate.controller import DownlinkTarget
-from fedcomp._sync import tensor_roles
-from fedcomp._sync.lattice import COARSEST_SHIFT, EXACT, LatticeTensor
-from fedcomp._wire.steps import finest_step, step_code, step_value
+from fedcomp._rate.controller import DownlinkTarget, TensorLimits
+from fedcomp._sync import random_start
+from fedcomp._sync.lattice import Lattice
+from fedcomp._sync.tensor_roles import Content, Role
 
-# Before any movement has been seen, the model may be pretrained: about 8 bits a value.
-_FIRST_STEP = 1 / 64
+from .rounding import FIRST_STEP, discrete_lattice, relative_lattice, uniform_lattice
+
 # A random start is as good after rounding as before, so it gets most of the coarsest step.
 _ROUGH_SHARE = 0.87
-# Short vectors may be constants, such as rotary frequencies. They stay exact until they move.
-_SHORT_VECTOR = 4096
-_FINEST_SHIFT = 10
-_FARTHEST = 1 / 8
 _MEMORY = 0.75  # The weight of earlier rounds in the ideal step.
+# Tensors that move between these multiples of the median tensor's movement share its step.
+_LIKE_SCALE = 1 / 2, 16
+# Movement beyond this multiple of the clients' updates is not training, so it earns no coarseness.
+_LONGEST_STRIDE = 16
+# Where nothing has been measured, a step is at most these shares of the movement and of the values.
+_BLIND_STEP = 1 / 2, 1 / 16
+
+
+@dataclass(frozen=True)
+class Movement:
+    """How a tensor has changed since the last version, with any scales divided out.
+
+    ``sample`` has magnitudes. ``size`` is the typical one, which entries that stood still do not
+    lower. ``rms`` is of the change as it is.
+    """
+
+    sample: Array
+    size: float
+    rms: float
+
+    @classmethod
+    def of(cls, x: Array, before: Array, content: Content, stride: int) -> "Movement":
+        change = tensors.widen(x) - tensors.widen(before)
+        even = (content.scales.divide(change) if content.scales else change).reshape(-1)
+        energy, mass = _energy(even), tensors.magnitude_stats(even).mass
+        rms = math.sqrt((_energy(change.reshape(-1)) if content.scales else energy) / x.size)
+        return cls(np.abs(even[::stride], dtype=float), energy / mass if mass else 0, rms)
 
 
 class StepPolicy:
@@ -29,87 +53,82 @@ class StepPolicy:
 
     def __init__(self) -> None:
         self._target = DownlinkTarget(1, 1)
-        self._ideal, self._largest_size = math.inf, 1
+        self._ideal = math.inf
+        self._shares: dict[str, float] = {}  # Each weight's step, over the ideal one.
 
-    def plan(self, target: DownlinkTarget, moved: Mapping[str, tuple[Array, Array]]) -> None:
-        """Settle on a step, from each tensor that has moved and what it was before."""
-        self._target = target
-        if not moved:
+    def plan(self, target: DownlinkTarget, weights: Mapping[str, tuple[int, Movement]]) -> None:
+        """Settle on a step, from the size and the movement of each weight that has moved."""
+        self._target, self._shares = target, {}
+        if not (weights := {name: item for name, item in weights.items() if item[1].size}):
             return
-        sizes = [x.size for x, _ in moved.values()]
-        self._largest_size, stride = max(sizes), steps.stride_for([x for x, _ in moved.values()])
-        samples = [
-            x.reshape(-1)[::stride].astype(float) - before.reshape(-1)[::stride].astype(float)
-            for x, before in moved.values()
-        ]
-        magnitudes = np.concatenate(
-            [
-                np.abs(sample) / self._fineness(size)
-                for sample, size, counts in zip(
-                    samples, sizes, steps.ordinary_samples(samples), strict=True
-                )
-                if counts
-            ]
-        )
-        if magnitudes.any():
-            step = steps.step_for_bits(
-                magnitudes, max(target.bits, 8 * target.min_bytes / sum(sizes))
-            )
-            step = min(step * target.stretch, target.largest_step)
+        counts = [count for count, _ in weights.values()]
+        sizes = {
+            name: move.size * self._trained_share(name, move) for name, (_, move) in weights.items()
+        }
+        median, magnitudes = steps.weighted_median(list(sizes.values()), counts), []
+        for name, (count, move) in weights.items():
+            ratio = sizes[name] / median
+            scale = ratio / min(max(ratio, _LIKE_SCALE[0]), _LIKE_SCALE[1])
+            self._shares[name] = scale * _fineness(count, max(counts))
+            magnitudes.append(move.sample * (sizes[name] / move.size / self._shares[name]))
+        if (sample := np.concatenate(magnitudes)).any():
+            bits = max(target.bits, 8 * target.min_bytes / sum(counts))
+            step = steps.step_for_bits(sample, bits) * target.stretch
             is_first = math.isinf(self._ideal)
             self._ideal = step if is_first else self._ideal**_MEMORY * step ** (1 - _MEMORY)
 
-    def moved(self, name: str, x: Array, old: int | None) -> int:
+    def moved(
+        self, name: str, x: Array, content: Content, move: Movement, old: Lattice | None
+    ) -> Lattice:
         """Return the lattice for a tensor that is being trained."""
-        coarsest = self._target.coarsest * tensor_roles.mean_magnitude(x)
-        return self._lattice(name, x, old, min(self._ideal * self._fineness(x.size), coarsest))
+        if content.role is Role.DISCRETE:
+            return discrete_lattice(x)
+        limits, target = self._limits(name), self._target
+        # The error of rounding to nearest is the step over the root of 12.
+        bearable = math.sqrt(12) * limits.error if limits else math.inf
+        if not content.role.is_weight and content.role is not Role.SHORT:
+            finest = min(bearable, 2 * move.size) if move.size else bearable
+            return relative_lattice(x, content, finest, old)
+        if content.scales:
+            bearable *= move.size / move.rms if move.rms else 1
+        coarsest = FIRST_STEP if content.role is Role.SHORT else target.coarsest
+        step = min(self._ideal * self._shares.get(name, math.inf), bearable)
+        step = min(
+            step, content.magnitude * (min(coarsest, 1 / 4) if content.is_sparse else coarsest)
+        )
+        if target.tensors is not None and not limits:
+            step = min(step, _BLIND_STEP[0] * move.size, _BLIND_STEP[1] * content.magnitude)
+        # Changing a step costs about a bit a value, which a low rate takes long to earn back.
+        return uniform_lattice(x, content, step, old, slack=max(1.7, 1.5 * target.bits**-0.15))
 
-    def first(self, name: str, x: Array, old: int | None) -> int:
-        """Return the lattice for a tensor that has not been seen to move."""
-        if x.ndim == 1 and x.size <= _SHORT_VECTOR and not tensor_roles.is_whole(x):
-            return EXACT
-        return self._lattice(name, x, old, _FIRST_STEP * tensor_roles.mean_magnitude(x))
-
-    def rough(self, model: Mapping[str, Array]) -> dict[str, int]:
+    def rough(
+        self, model: Mapping[str, Array], contents: Mapping[str, Content]
+    ) -> dict[str, Lattice]:
         """Return coarse lattices for those tensors of a first model that are only a random draw."""
-        if not self._target.rough_start or not (names := tensor_roles.untrained(model)):
-            return {}
-        self._largest_size = max(model[name].size for name in names)
+        drawn = random_start.untrained(model) if self._target.rough_start else []
+        names = [name for name in drawn if contents[name].role is Role.WEIGHT]
+        largest = max((model[name].size for name in names), default=1)
         share = _ROUGH_SHARE * self._target.coarsest
-        steps = {name: share * tensor_roles.mean_magnitude(model[name]) for name in names}
         return {
-            name: self._lattice(name, model[name], None, step * self._fineness(model[name].size))
-            for name, step in steps.items()
+            name: uniform_lattice(
+                x, contents[name], share * contents[name].magnitude * _fineness(x.size, largest)
+            )
+            for name, x in model.items()
+            if name in names
         }
 
-    def _fineness(self, size: int) -> float:
-        return float(min(size / self._largest_size, 1) ** 0.25)
+    def _limits(self, name: str) -> TensorLimits | None:
+        return (self._target.tensors or {}).get(name)
 
-    def _lattice(self, name: str, x: Array, old: int | None, step: float) -> int:
-        if tensor_roles.is_whole(x):
-            return step_code(1)
-        if tensor_roles.is_variance_like(name, x):
-            shift = 23 + math.log2(step / tensor_roles.mean_magnitude(x))
-            shift = min(max(shift, _FINEST_SHIFT), COARSEST_SHIFT)
-            return old if old and old < 0 and abs(shift + old) <= 1 else -int(shift)
-        step = max(step, finest := finest_step(tensors.peak(x)))
-        # Changing a step costs about a bit a value, which a low rate takes long to earn back.
-        slack = max(1.7, 1.5 * self._target.bits**-0.15)
-        if old and old > 0 and max(step / slack, finest) <= step_value(old) <= step * slack:
-            return old
-        return step_code(step)
+    def _trained_share(self, name: str, move: Movement) -> float:
+        limits = self._limits(name)
+        is_known = limits and limits.update and move.rms
+        return min(_LONGEST_STRIDE * limits.update / move.rms, 1) if limits and is_known else 1
 
 
-def still_fits(held: LatticeTensor, x: Array) -> bool:
-    """Whether a tensor that has not really moved can stay as it was published."""
-    if held.lattice == EXACT:
-        return tensor_roles.barely_differs(x, held.values())
-    values = tensors.widen(held.values())
-    step = held.step if held.lattice > 0 else values * 2.0 ** (-held.lattice - 23)
-    return bool((np.abs(tensors.widen(x) - values) <= 0.75 * step).all())
+def _fineness(size: int, largest: int) -> float:
+    return float((size / largest) ** 0.25)
 
 
-def is_near(held: LatticeTensor, x: Array) -> bool:
-    """Whether clients that get ``held`` would still be training the server's tensor."""
-    gap = tensors.widen(x) - tensors.widen(held.values())
-    return tensor_roles.mean_magnitude(gap) <= _FARTHEST * tensor_roles.mean_magnitude(x)
+def _energy(flat: Array) -> float:
+    return float(np.einsum("i,i", flat, flat, dtype=float))

@@ -16,7 +16,7 @@ from fedcomp._compressors.feedback import Feedback
 from fedcomp._compressors.summable.blocks import Block
 from fedcomp._compressors.summable.maxnorm import MaxNorm, why_not_summable
 from fedcomp._sync.proposals import read_norm
-from fedcomp._wire.envelope import Kind, seal, unseal
+from fedcomp._wire.envelope import Kind, open_envelope, seal, unseal
 from fedcomp._wire.fields import PayloadError, expect, expect_int, reading
 
 MODULUS_BITS = 32
@@ -55,6 +55,8 @@ class Plan:
         For each tensor, its grid's norm, ``FINE``, or ``KEPT`` for one that cannot be summed.
     is_wide
         No norm has been measured yet, so coarse integers fill a whole limb.
+    seed
+        For the clients' rounding, in a run that must be repeatable. It has no part in the masks.
     """
 
     uplink: Compressor
@@ -64,6 +66,7 @@ class Plan:
     is_wide: bool
     norms: Sequence[float | str]
     sizes: Mapping[str, int]
+    seed: int | None = None
 
     @property
     def method(self) -> MaxNorm:
@@ -98,6 +101,9 @@ class Plan:
         turn = self.round if method.round is None else method.round
         return Block(-(-size // per_cycle), method.key, turn, size)
 
+    def gain(self, name: str) -> int:
+        return self.block(name).per_cycle if self.method.rescale else 1
+
     @functools.cached_property
     def positions(self) -> dict[str, Array]:
         return {name: self.block(name).positions(0, self.sizes[name]) for name in self.coarse}
@@ -117,11 +123,12 @@ class Plan:
 def write_plan(plan: Plan, received: int | None) -> bytes:
     """``received`` is the last round in which this client's contribution was summed."""
     terms = [str(plan.uplink), plan.round, plan.cohort, float(plan.unit), plan.is_wide]
-    return seal(Kind.PLAN, [*terms, list(plan.norms), received])
+    notes = None if plan.seed is None else {"seed": plan.seed}
+    return seal(Kind.PLAN, [*terms, list(plan.norms), received], notes=notes)
 
 
 def read_plan(data: object, sizes: Mapping[str, int]) -> tuple[Plan, int | None]:
-    body = unseal(expect(data, bytes, "the plan"), Kind.PLAN, 7)
+    body, _, _, notes = open_envelope(expect(data, bytes, "the plan"), Kind.PLAN, 7)
     spec, turn, cohort, unit, is_wide, norms, received = body
     with reading("the uplink"):
         summable(uplink := from_spec(expect(spec, str, "its spec")))
@@ -135,6 +142,7 @@ def read_plan(data: object, sizes: Mapping[str, int]) -> tuple[Plan, int | None]
         expect(is_wide, bool, "whether it is wide"),
         [norm if norm in (FINE, KEPT) else read_norm(norm) for norm in norms],
         sizes,
+        expect(notes["seed"], int, "the seed") if "seed" in notes else None,
     )
     return plan, None if received is None else expect(received, int, "the last round")
 

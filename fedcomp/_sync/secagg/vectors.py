@@ -9,7 +9,8 @@ from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.context import Slot
 from fedcomp._compressors.feedback import Feedback
-from fedcomp._sync import tensor_roles
+from fedcomp._sync.halves import as_loaded
+from fedcomp._sync.rebase import rebase_if_nudged
 from fedcomp_kernels import noise
 
 from .plan import Plan
@@ -40,7 +41,7 @@ def contribute(
         coarse.append(integers)
         if isinstance(plan.uplink, Feedback):
             owed += update
-            owed[where] -= _gain(plan, name) * rounded / (share or 1)
+            owed[where] -= plan.gain(name) * rounded / (share or 1)
         elif share:
             owed[where] = values - np.clip(values, -norm / share, norm / share)
         if owed.any():
@@ -67,7 +68,7 @@ def combine(
             where = plan.positions[name]
             integers, coarse = np.split(coarse, [len(where)])
             values = np.array(tensors.widen(exact[name]), order="C")
-            values.reshape(-1)[where] += integers * (norm / plan.top * _gain(plan, name) * scale)
+            values.reshape(-1)[where] += integers * (norm / plan.top * plan.gain(name) * scale)
             model[name] = tensors.cast(values, exact[name].dtype)
     norms, changes = np.split(scale * _from_limbs(fine, plan), [len(plan.coarse)])
     for name in plan.fine:
@@ -77,7 +78,7 @@ def combine(
             values = np.asarray(sent[name].astype(float) + change.reshape(x.shape))
             is_float = tensors.is_float(x.dtype)
             model[name] = (
-                tensors.cast(tensor_roles.rebase(values, sent[name], x), x.dtype)
+                tensors.cast(rebase_if_nudged(values, sent[name], x), x.dtype)
                 if is_float
                 else values
             )
@@ -94,17 +95,13 @@ def _check_layout(reply: Mapping[str, Array], sent: Mapping[str, Array]) -> None
 
 def _update(name: str, x: Array, sent: Array, dtype: type = np.float32) -> Array:
     if tensors.is_float(x.dtype) and tensors.is_float(sent.dtype):
-        x, sent = tensors.widen(x), tensors.widen(tensor_roles.as_loaded(sent, x))
+        x, sent = tensors.widen(x), tensors.widen(as_loaded(sent, x))
     wide = np.promote_types(dtype, np.result_type(x, sent))
     with np.errstate(over="ignore", invalid="ignore"):
         update: Array = np.subtract(x, sent, dtype=wide).real.astype(dtype).reshape(-1)
     if wide.kind == "c" or not np.isfinite(update).all():
         raise ValueError(f"tensor {name!r} is not finite and real, so it would spoil the sum")
     return update
-
-
-def _gain(plan: Plan, name: str) -> int:
-    return plan.block(name).per_cycle if plan.method.rescale else 1
 
 
 def _round(values: Array, norm: float, plan: Plan, seed: int) -> tuple[Array, Array]:

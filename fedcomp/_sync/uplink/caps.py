@@ -12,12 +12,18 @@ class CapError(ValueError):
     """A reply cannot be made small enough."""
 
 
-def fit(write: Callable[[float], tuple[_Reply, int]], cap: int | None) -> _Reply:
-    """Call ``write`` with a falling share of its usual rate, until its bytes are within the cap."""
+def fit(write: Callable[[float | None], tuple[_Reply, int]], cap: int | None) -> _Reply:
+    """Call ``write`` with a falling share of its usual rate, until its bytes are within the cap.
+
+    The first call has None, for a reply that takes what it needs.
+    """
+    reply, size = write(None)
+    if cap is None or size <= cap:
+        return reply
     squeeze, last = 1.0, None
     for _ in range(_TRIES):
         reply, size = write(squeeze)
-        if cap is None or size <= cap:
+        if size <= cap:
             return reply
         # The size is a fixed part, and a part in proportion to the squeeze.
         slope = (last[1] - size) / (last[0] - squeeze) if last else size

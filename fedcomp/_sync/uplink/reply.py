@@ -6,13 +6,18 @@ import math
 import numpy as np
 
 from fedcomp._arrays import tensors
+from fedcomp._arrays.profile import profiles
 from fedcomp._arrays.tensors import Array
-from fedcomp._sync import log
-from fedcomp._sync.downlink.publisher import Publication
+from fedcomp._compressors.entropy import Entropy
+from fedcomp._rate.steps import nominal_noise
+from fedcomp._sync import log, tensor_roles
+from fedcomp._sync.downlink.publication import Publication
 from fedcomp._sync.messages import LazyTensor
+from fedcomp._sync.tensor_roles import Role
 
-from .message import Upload
+from .reader import Upload
 from .sampler import UpdateSampler
+from .steps import Update, is_uneven
 
 
 def checked_tensors(
@@ -27,9 +32,9 @@ def checked_tensors(
         values, exact = upload.decode(name), sent.exact.get(name)
         if _has_nan(values) and not _has_nan(exact):
             log.warn(f"node {node} returned NaN in tensor {name!r:.200}")
-        if sampler and upload.is_update(name):
-            sampler.add(name, values, sent.exact, sent.version)
         is_comparable = exact is not None and exact.shape == values.shape
+        if sampler and is_comparable and not upload.is_unchanged(name):
+            _sample(sampler, upload, name, values, sent)
         if norm and is_comparable and tensors.can_round(values) and tensors.can_round(exact):
             energy += float(np.sum(np.subtract(values, sent.exact[name], dtype=float) ** 2))
             clipped.add(name)
@@ -46,6 +51,41 @@ def checked_tensors(
         name: LazyTensor(upload.tensor_spec(name), functools.partial(decode, name))
         for name in upload.layout
     }
+
+
+def _sample(
+    sampler: UpdateSampler, upload: Upload, name: str, values: Array, sent: Publication
+) -> None:
+    exact = sent.exact[name]
+    if tensor_roles.must_be_exact(values) or tensor_roles.must_be_exact(exact):
+        return
+    role, noise = upload.role(name), upload.noise(name)
+    if noise is None:  # The first format does not say, but a rate implies it.
+        method = upload.uplink.method_for(name, values.shape)
+        noise = (
+            nominal_noise(method.bits) if role is Role.WEIGHT and isinstance(method, Entropy) else 0
+        )
+    if role is Role.WEIGHT and sent.roles[name] in (Role.UNEVEN, Role.SPARSE):
+        role = sent.roles[name]
+    if role := role or _role_by_content(values, exact, sent.roles[name]):
+        sampler.add(name, values, sent.exact, sent.version, role, noise)
+
+
+def _role_by_content(values: Array, exact: Array, sent_role: Role) -> Role | None:
+    """Judge a precise reply as its client would have. Return None if it has not changed."""
+    update = tensors.widen(values) - tensors.widen(exact)
+    profile = profiles({"": values}, {"": update})[""]
+    if not profile.energy:
+        return None
+    if tensor_roles.is_discrete(values):
+        return Role.DISCRETE
+    hint = sent_role if sent_role in (Role.MIXED, Role.UNEVEN) else None
+    if (role := tensor_roles.role_of_reply(profile, values.shape, hint)) is not Role.WEIGHT:
+        return role
+    if tensor_roles.sets_zeros(profile, values.dtype):
+        return Role.SPARSE
+    (scaled := Update.of(update, profile)).raise_small_lines(profile.mass / profile.size)
+    return Role.UNEVEN if is_uneven(scaled.scales) else role
 
 
 def _has_nan(x: Array | None) -> bool:

@@ -1,8 +1,9 @@
-"""Gathers a round's statistics from a sample of each reply."""
+"""Gathers a round's statistics from the replies, tensor by tensor."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,30 +13,28 @@ from fedcomp._rate.statistics import UpdateStats
 from fedcomp._rate.steps import stride_for
 from fedcomp._sync import tensor_roles
 from fedcomp._sync.lattice import EXACT, LatticeTensor, Version
+from fedcomp._sync.tensor_roles import Role
+
+# Tensors are measured whole until a model has this many values. A larger one is sampled down to
+# that, which bounds the memory, but no tensor to under the second number.
+_MOST_VALUES, _FEWEST_OF_A_TENSOR = 2**22, 2**14
+# Fewer values than this that carry a rounding error say nothing of stiffness.
+_FEWEST_PROBES = 32
+_LEAST_ENERGY = 2.0**-200  # Below this, float32 could not scale an error up.
 
 
 @dataclass
 class _Tally:
-    """A tensor's mean magnitude, and for a sample: its rounding error and the sum of updates."""
+    """One tensor of one published model: its values and error, and sums over the replies."""
 
-    magnitude: float
+    stride: int
+    exact: Array
     error: Array
     total: Array
     mass: float = 0
-    replies: int = 0
-
-    def stats(self) -> UpdateStats:
-        error = self.error.astype(float)
-        undone = self.total / self.replies * -error
-        return UpdateStats(
-            values=len(error),
-            weight=self.magnitude * len(error),
-            update=self.mass / self.replies,
-            aggregate=float(np.abs(self.total).sum(dtype=float)),
-            error=float(error @ error),
-            undone=float(undone.sum()),
-            undone_square=float(undone @ undone),
-        )
+    energy: float = 0
+    noise: float = 0
+    roles: Counter[Role] = field(default_factory=Counter)
 
 
 class UpdateSampler:
@@ -43,49 +42,133 @@ class UpdateSampler:
 
     def __init__(self) -> None:
         # By the identity of a version, which is kept so that no other can take that identity.
-        self._models: dict[int, tuple[Version, int, dict[str, _Tally]]] = {}
+        self._models: dict[int, tuple[Version, dict[str, _Tally]]] = {}
+        # Each tensor's rounding error and mean update in the round before.
+        self._earlier: dict[str, tuple[Array, Array]] = {}
 
-    def add(self, name: str, reply: Array, exact: Mapping[str, Array], version: Version) -> None:
-        """Take in one tensor of a reply, which was decoded onto ``exact``."""
-        if id(version) not in self._models:
-            self._models[id(version)] = version, stride_for(exact.values()), {}
-        _, stride, tallies = self._models[id(version)]
-
-        def beyond_exact(x: Array) -> Array:
-            found, base = (side.reshape(-1)[::stride] for side in (x, exact[name]))
-            return np.asarray(tensors.cast(tensors.widen(found) - tensors.widen(base), FLOAT32))
-
+    def add(
+        self,
+        name: str,
+        reply: Array,
+        exact: Mapping[str, Array],
+        version: Version,
+        role: Role,
+        noise: float,
+    ) -> None:
+        """Take in one tensor of a reply, with its noise over the energy of its update."""
+        _, tallies = self._models.setdefault(id(version), (version, {}))
         if name not in tallies:
-            x = exact[name]
-            if tensor_roles.is_variance_like(name, x) or not tensors.can_round(x):
-                return
-            error = beyond_exact(version[name].values())
-            tallies[name] = _Tally(tensor_roles.mean_magnitude(x), error, 0 * error)
+            stride = measuring_stride(name, exact)
+            values = tensors.widen(exact[name].reshape(-1)[::stride])
+            error = _difference(version[name].values(), values, stride)
+            tallies[name] = _Tally(stride, values, error, np.zeros_like(error))
         tally = tallies[name]
-        if tensors.can_round(update := beyond_exact(reply)):
+        update = _difference(reply, tally.exact, tally.stride)
+        stats = tensors.magnitude_stats(update)
+        if tensors.in_lossy_range(stats.peak):
+            energy = _dot(update, update) / (1 + noise)
             tally.total += update
-            tally.mass += float(np.abs(update).sum(dtype=float))
-            tally.replies += 1
+            tally.mass += stats.mass
+            tally.energy += energy
+            tally.noise += noise * energy
+            tally.roles[role] += 1
 
-    def drain(self) -> dict[str, UpdateStats]:
-        """Return the statistics so far, summed over the models, and start afresh."""
-        found: dict[str, list[UpdateStats]] = defaultdict(list)
-        for *_, tallies in self._models.values():
+    def drain(self, after: Mapping[str, Array]) -> dict[str, tuple[Role, UpdateStats]]:
+        """Return each tensor's usual role and its statistics, and start afresh.
+
+        ``after`` is the model that the strategy made of the replies, as far as that is known.
+        With several models, a tensor's figures are those of the one with the most replies.
+        """
+        found: dict[str, list[_Tally]] = defaultdict(list)
+        for _, tallies in self._models.values():
             for name, tally in tallies.items():
-                if tally.replies:
-                    found[name].append(tally.stats())
+                found[name] += [tally] * bool(tally.roles)
+        after = after if len(self._models) == 1 else {}
         self._models.clear()
-        return {name: UpdateStats(*np.sum(each, axis=0).tolist()) for name, each in found.items()}
+        chosen = {
+            name: max(each, key=lambda t: t.roles.total()) for name, each in found.items() if each
+        }
+        return {name: self._stats(name, tally, after.get(name)) for name, tally in chosen.items()}
+
+    def _stats(self, name: str, tally: _Tally, after: Array | None) -> tuple[Role, UpdateStats]:
+        replies, size = tally.roles.total(), len(tally.error)
+        # In a tie, the role that is listed last protects the most.
+        role = max(reversed(Role), key=tally.roles.__getitem__)
+        mean, followed = tally.total / np.float32(replies), 1.0
+        if (
+            after is not None
+            and len(after.reshape(-1)[:: tally.stride]) == size
+            and tensors.can_round(after)
+        ):
+            move = _difference(after, tally.exact, tally.stride)
+            if norms := _dot(move, move) * _dot(mean, mean):
+                followed = _dot(move, mean) ** 2 / norms
+        earlier, self._earlier[name] = self._earlier.get(name), (tally.error, mean)
+        stiffness, variance = _stiffness(tally.error, mean, earlier)
+        return role, UpdateStats(
+            values=size,
+            replies=replies,
+            weight=tensor_roles.mean_magnitude(tally.exact),
+            spread=float(tally.exact.var(dtype=float)),
+            update=tally.mass / replies / size,
+            energy=tally.energy / replies / size,
+            noise=tally.noise / replies / size,
+            aggregate=_dot(mean, mean) / size,
+            followed=1 if role is Role.REPLACED else followed,
+            error=_dot(tally.error, tally.error) / size,
+            stiffness=stiffness,
+            stiffness_variance=variance,
+            is_weight=role.is_weight,
+            is_replaced=role is Role.REPLACED,
+        )
+
+
+def measuring_stride(name: str, model: Mapping[str, Array]) -> int:
+    x, total = model[name], sum(x.size for x in model.values())
+    return stride_for([x], max(x.size * _MOST_VALUES // total, _FEWEST_OF_A_TENSOR))
+
+
+def _stiffness(
+    error: Array, mean: Array, earlier: tuple[Array, Array] | None
+) -> tuple[float, float]:
+    """Regress the change in the mean update on the change in the rounding error.
+
+    Taking changes removes the drift that lasts from round to round. The last update is then
+    projected out of the error's change, which it has partly caused. Returns a variance too.
+    """
+    probe, response = error, mean
+    if earlier and len(earlier[0]) == len(error):
+        probe, response = error - earlier[0], mean - earlier[1]
+        if energy := _dot(earlier[1], earlier[1]):
+            probe = probe - np.float32(_dot(probe, earlier[1]) / energy) * earlier[1]
+    if (energy := _dot(probe, probe)) < _LEAST_ENERGY:
+        return 0, math.inf
+    probe = probe * np.float32(1 / math.sqrt(energy))
+    if _dot(squares := probe * probe, squares) > 1 / _FEWEST_PROBES:
+        return 0, math.inf
+    slope = _dot(probe, response)
+    residuals = (response - np.float32(slope) * probe) * probe
+    return -slope / math.sqrt(energy), _dot(residuals, residuals) / energy
+
+
+def _difference(x: Array, sample: Array, stride: int) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(tensors.cast(tensors.widen(x.reshape(-1)[::stride]) - sample, FLOAT32))
+
+
+def _dot(a: Array, b: Array) -> float:
+    return float(np.einsum("i,i", a, b, dtype=float))
 
 
 def stats_between(
     before: Mapping[str, Array], after: Mapping[str, Array]
 ) -> dict[str, UpdateStats]:
     """Return what a server would measure of a round that was trained from an exact model."""
-    floats = {name: x for name, x in before.items() if tensors.is_float(x.dtype) and x.size}
+    floats = {name: x for name, x in before.items() if not tensor_roles.must_be_exact(x)}
     version = {name: LatticeTensor.nearest(x, EXACT) for name, x in floats.items()}
     sampler = UpdateSampler()
     for name, x in floats.items():
         if tensors.can_round(after[name]) and not tensors.identical(x, after[name]):
-            sampler.add(name, after[name], floats, version)
-    return sampler.drain()
+            role = Role.SHORT if tensor_roles.is_short(x.shape) else Role.WEIGHT
+            sampler.add(name, after[name], floats, version, role, 0)
+    return {name: stats for name, (_, stats) in sampler.drain({}).items()}

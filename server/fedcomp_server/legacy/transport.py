@@ -126,7 +126,7 @@ def _to_reply(answer: Answer) -> Reply | ErrorReply:
         # Flower's proxy drops the error's code, so only Flower's wording shows a node that is gone.
         reason = str(answer)
         is_gone = "unavailable" in reason.lower() or "Expected one Message" in reason
-        return translate.to_error(reason, not is_gone, answer)
+        return translate.to_error(reason, not is_gone, not is_gone, answer)
     if isinstance(miss := answer.metrics.get(records.MISS_KEY), bytes):
         return Reply(miss=miss, source=answer)
     if not isinstance(answer, FitRes):

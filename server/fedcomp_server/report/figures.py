@@ -8,15 +8,26 @@ from typing import Any, TypeAlias
 
 from fedcomp._compressors.entropy import Entropy
 from fedcomp._rate.traffic import Traffic
+from fedcomp._sync.diagnosis import TensorRound
 from fedcomp._sync.journal import Steps
 from fedcomp_server.metrics import Metrics
 from fedcomp_server.run import Run
 
 Figures: TypeAlias = dict[str, Any]
 
+_MEANING = (
+    "Noise is the energy that rounding adds to one client's update, over that update's own. It may "
+    "well be above 1, since it averages out over clients and rounds. The undone share is the part "
+    "of the next round's work that goes into undoing it: a few thousandths cost a pretrained model "
+    "almost nothing, and a model trained from scratch bears ten times that. The gap is the "
+    "distance of the tensor that clients received from the server's, over the size of the server's."
+)
+
 
 def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
     traffic, journal, given = run.ledger.traffic, run.ledger.journal, Metrics()
+    run.session.take_stock()
+    diagnosis = run.session.diagnosis
     for server_round, metrics in more.items():
         given.note("given", server_round, metrics)
     spent = [0, *itertools.accumulate(r.bytes_up + r.bytes_down for r in traffic.rounds)]
@@ -29,8 +40,14 @@ def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
         "version": 1,
         "settings": str(run.session.config),
         "total": _traffic(traffic),
+        "noise": {"meaning": _MEANING, "warning": diagnosis.warning},
         "rounds": [
-            {"round": i + 1, **_traffic(tally), "steps": _steps(journal.steps.get(i, {}))}
+            {
+                "round": i + 1,
+                **_traffic(tally),
+                "steps": _steps(journal.steps.get(i, {})),
+                "tensors": _tensors(diagnosis.rounds.get(i, {})),
+            }
             for i, tally in enumerate(traffic.rounds)
         ],
         # Node ids are text, because most readers of JSON would round a 64-bit number.
@@ -54,7 +71,7 @@ def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
 
 def _traffic(tally: Traffic) -> Figures:
     counts = {field.name: getattr(tally, field.name) for field in dataclasses.fields(Traffic)}
-    return {**counts, "ratio": tally.ratio}
+    return {**counts, "ratio": tally.ratio, "saving": tally.saving}
 
 
 def _steps(by_record: Mapping[str, Steps]) -> list[Figures]:
@@ -66,6 +83,14 @@ def _steps(by_record: Mapping[str, Steps]) -> list[Figures]:
             "downlink_step": downlink,
         }
         for record, (uplink, downlink) in by_record.items()
+    ]
+
+
+def _tensors(by_record: Mapping[str, Mapping[str, TensorRound]]) -> list[Figures]:
+    return [
+        {"record": record, "name": name, **row._asdict(), "role": row.role.value}
+        for record, rows in by_record.items()
+        for name, row in rows.items()
     ]
 
 

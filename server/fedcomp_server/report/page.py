@@ -34,33 +34,70 @@ th, td {{ text-align: left; padding: .2rem .6rem; border-bottom: 1px materialize
 td {{ min-width: 6rem }}
 .n {{ text-align: right; white-space: nowrap; min-width: 0 }}
 summary {{ cursor: pointer; margin: .5rem 0; color: {UP} }}
+.warning {{ background: #fdf1e4; border-left: 4px solid {DOWN}; padding: .5rem .8rem }}
 .up {{ color: {UP} }} .down {{ color: {DOWN} }}
 </style></head><body>"""
 
 
 def render(figures: Figures) -> str:
-    sections = _summary, _metrics, _rounds, _layers, _clients, _recoveries
+    sections = _summary, _metrics, _noise, _rounds, _layers, _clients, _recoveries
     parts = (part for section in sections for part in section(figures))
     return "\n".join([_HEAD, *parts, "</body></html>"])
 
 
 def _summary(figures: Figures) -> Iterator[str]:
     total = figures["total"]
-    plain = total["float32_up"] + total["float32_down"]
-    yield f"<h1>{total['ratio']:.1f}x fewer bytes</h1>" if plain else "<h1>Nothing has moved</h1>"
+    plain = total["plain_up"] + total["plain_down"]
+    yield f"<h1>{total['saving']:.1f}x fewer bytes</h1>" if plain else "<h1>Nothing has moved</h1>"
     yield _paragraph(
         f"fedcomp moved {format_bytes(_moved(total))} in {len(figures['rounds'])} rounds, where "
-        f"float32 takes {format_bytes(plain)}. Settings: {figures['settings']}. Headers, first "
-        "downloads and resends count. Flower's own framing is in neither figure."
+        f"Flower alone would have moved {format_bytes(plain)}. Against float32, that is "
+        f"{total['ratio']:.1f}x. Settings: {figures['settings']}. Headers, first downloads and "
+        "resends count. Flower's own framing is in neither figure."
     )
+    if warning := figures["noise"]["warning"]:
+        yield f'<p class="warning">Warning: {_text(warning)}</p>'
     rows = [
         (label, format_bytes(ours), format_bytes(theirs), f"{theirs / ours:.1f}x" if ours else "")
         for label, ours, theirs in (
-            ("Up, to the server", total["bytes_up"], total["float32_up"]),
-            ("Down, to the clients", total["bytes_down"], total["float32_down"]),
+            ("Up, to the server", total["bytes_up"], total["plain_up"]),
+            ("Down, to the clients", total["bytes_down"], total["plain_down"]),
         )
     ]
-    yield _table("<>>>", ("Direction", "fedcomp", "float32", "Ratio"), rows)
+    yield _table("<>>>", ("Direction", "fedcomp", "Flower alone", "Saving"), rows)
+
+
+def _noise(figures: Figures) -> Iterator[str]:
+    yield "<h2>What compression cost each tensor</h2>"
+    rows = [{"round": r["round"], **row} for r in figures["rounds"] for row in r["tensors"]]
+    if not rows:
+        yield _paragraph("No compressed tensor has been trained.")
+        return
+    yield _paragraph(figures["noise"]["meaning"])
+    if all(row["noise"] is None for row in rows):
+        yield _paragraph("Replies are not measured when they are lossless, private or masked.")
+    drawn = []
+    for key, colour, title in ("undone_share", UP, "undone share"), ("gap", DOWN, "gap"):
+        worst: dict[int, float] = {}
+        for row in rows:
+            worst[row["round"]] = max(worst.get(row["round"], 0), row[key] or 0)
+        if any(worst.values()):
+            drawn.append(
+                (f"The largest {title} of any tensor", chart({colour: list(worst.items())}))
+            )
+    yield _charts(drawn)
+    has_many = len({row["record"] for row in rows}) > 1
+    rows.sort(key=lambda row: (-row["round"], -(row["undone_share"] or 0), -row["gap"]))
+    cells = [
+        (
+            row["round"],
+            f"{row['record']}: {row['name']}" if has_many else row["name"],
+            row["role"],
+            *(_real(row[key], 2) for key in ("noise", "undone_share", "gap")),
+        )
+        for row in rows
+    ]
+    yield _table("><<>>>", ("Round", "Tensor", "Role", "Noise", "Undone share", "Gap"), cells)
 
 
 def _metrics(figures: Figures) -> Iterator[str]:
@@ -95,7 +132,7 @@ def _rounds(figures: Figures) -> Iterator[str]:
     caption = 'Bytes <span class="up">up</span> and <span class="down">down</span>'
     drawn = [
         (caption, chart(lines, of_bytes=True)),
-        ("Ratio of each round", chart({OTHER: [(r["round"], r["ratio"]) for r in rounds]})),
+        ("Saving in each round", chart({OTHER: [(r["round"], r["saving"]) for r in rounds]})),
     ]
     records = list(dict.fromkeys(steps["record"] for r in rounds for steps in r["steps"]))
     for record in records[: _MOST_CHARTS // 2]:
@@ -117,7 +154,7 @@ def _rounds(figures: Figures) -> Iterator[str]:
         )
         for r in rounds
     ]
-    yield _table(">>>>><", ("Round", "Up", "Down", "Ratio", "Downlink step", "Uplink"), rows)
+    yield _table(">>>>><", ("Round", "Up", "Down", "Saving", "Downlink step", "Uplink"), rows)
 
 
 def _layers(figures: Figures) -> Iterator[str]:
@@ -143,7 +180,7 @@ def _clients(figures: Figures) -> Iterator[str]:
     yield "<h2>Clients, dearest first</h2>"
     clients = sorted(figures["clients"], key=_moved, reverse=True)
     yield _table(
-        "<>>>", ("Node", "Up", "Down", "Ratio"), [(c["node"], *_traffic(c)) for c in clients]
+        "<>>>", ("Node", "Up", "Down", "Saving"), [(c["node"], *_traffic(c)) for c in clients]
     )
 
 
@@ -161,11 +198,11 @@ def _moved(row: Figures) -> int:
 
 
 def _traffic(row: Figures) -> tuple[str, str, str]:
-    return format_bytes(row["bytes_up"]), format_bytes(row["bytes_down"]), f"{row['ratio']:.1f}x"
+    return format_bytes(row["bytes_up"]), format_bytes(row["bytes_down"]), f"{row['saving']:.1f}x"
 
 
-def _real(value: float | None) -> str:
-    return "\N{EN DASH}" if value is None else f"{value:.4g}"
+def _real(value: float | None, digits: int = 4) -> str:
+    return "\N{EN DASH}" if value is None else f"{value:.{digits}g}"
 
 
 def _text(value: object) -> str:

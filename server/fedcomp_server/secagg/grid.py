@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType
 from flwr.common import ndarray_to_bytes
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 from flwr.serverapp import Grid
 
+from fedcomp._arrays.tensors import TensorSpec, npy_bytes
 from fedcomp._flower import records
 from fedcomp._flower.secagg import PLAN_KEY, WEIGHT_KEY, weight_in
-from fedcomp._sync.downlink.publisher import Publication
+from fedcomp._sync.broadcast import Broadcast
 from fedcomp._sync.exchange import Exchange
 from fedcomp._sync.secagg.plan import Plan, read_masked, write_plan
 from fedcomp._wire.envelope import packed_length
@@ -24,7 +26,7 @@ class Round:
 
     plan: Plan
     received: Mapping[int, int | None]
-    published: Publication | None = None
+    broadcast: Broadcast | None = None
 
 
 class SecureGrid(CompressedGrid):
@@ -45,21 +47,32 @@ class SecureGrid(CompressedGrid):
         if config[Key.STAGE] == Stage.SETUP:
             self._run.session.start_round()
         if config[Key.STAGE] != Stage.COLLECT_MASKED_VECTORS:
-            self._count("bytes_down", messages)
-            return self._count("bytes_up", self._grid.send_and_receive(messages, timeout=timeout))
-        for message in messages:
+            self._count("down", messages)
+            return self._count("up", self._grid.send_and_receive(messages, timeout=timeout))
+        is_on = self._run.session.config.preset != "off"
+        for message in messages if is_on else ():
             plan = write_plan(self.round.plan, self.round.received[message.metadata.dst_node_id])
             message.content[PLAN_KEY] = ConfigRecord({PLAN_KEY: plan})
-        self._count("bytes_down", messages)
+        self._count("down", messages)
         replies = self._exchange(messages, timeout)
-        self._count("bytes_up", replies.values())
-        return [self._widened(e, r) if r.has_content() else r for e, r in replies.items()]
+        self._count("up", replies.values())
+        for exchange, reply in replies.items():
+            if is_on and reply.has_content():
+                replies[exchange] = self._widened(exchange, reply)
+            if replies[exchange].has_content():
+                values = sum(
+                    record.float32_bytes for record in exchange.instruction.records.values()
+                )
+                self._run.ledger.add(
+                    exchange.round_index, exchange.instruction.node, float32_up=values
+                )
+        return list(replies.values())
 
     def _start(self, messages: list[Message]) -> list[Exchange]:
         exchanges, key = super()._start(messages), records.LEGACY_KEYS[MessageType.TRAIN]
         for exchange in exchanges:
             if key in exchange.broadcasts:
-                self.round.published = exchange.broadcasts[key].publication
+                self.round.broadcast = exchange.broadcasts[key]
         return exchanges
 
     def _log_round(self) -> None:
@@ -70,10 +83,13 @@ class SecureGrid(CompressedGrid):
         messages = list(messages)
         for message in filter(Message.has_content, messages):
             meta, configs = message.metadata, message.content.config_records
-            node = meta.dst_node_id if direction == "bytes_down" else meta.src_node_id
-            ours = [dict(configs[key]) for key in (RECORD_KEY_CONFIGS, PLAN_KEY) if key in configs]
-            size = sum(map(packed_length, ours))
-            self._run.ledger.add(self._run.ledger.round_index, node, **{direction: size})
+            node = meta.dst_node_id if direction == "down" else meta.src_node_id
+            stock, plan = (
+                packed_length(dict(configs[key])) if key in configs else 0
+                for key in (RECORD_KEY_CONFIGS, PLAN_KEY)
+            )
+            amounts = {f"bytes_{direction}": stock + plan, f"plain_{direction}": stock}
+            self._run.ledger.add(self._run.ledger.round_index, node, **amounts)
         return messages
 
     def _widened(self, exchange: Exchange, reply: Message) -> Message:
@@ -89,5 +105,9 @@ class SecureGrid(CompressedGrid):
             failed = exchange.refuse(f"the reply of node {node} was dropped: {error}")
             return self._transport.deliver(exchange, failed)
         config[Key.MASKED_PARAMETERS] = list(map(ndarray_to_bytes, vectors))
-        self._run.ledger.add(exchange.round_index, node, float32_up=4 * sum(plan.sizes.values()))
+        # Stock SecAgg+ would have sent its weight and every value as int64, in place of this.
+        stock = sum(
+            npy_bytes(TensorSpec(np.dtype(np.int64), (n,))) for n in (1, *plan.sizes.values())
+        )
+        self._run.ledger.add(exchange.round_index, node, plain_up=stock - len(data))
         return reply

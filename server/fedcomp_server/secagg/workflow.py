@@ -1,6 +1,7 @@
 """The wrapper for a workflow that aggregates with SecAgg+."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -39,11 +40,14 @@ class CompressedSecAgg:
     workflow
         ``DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(...))``.
     preset
-        ``"balanced"`` or ``"max"``.
+        ``"balanced"``, ``"max"``, or ``"off"``, which only counts the bytes.
     uplink
         A max-norm method with one scale, in place of the preset's. Others cannot be summed.
     downlink
         Any compressor or spec, in place of the preset's.
+    exact, seed
+        As for :class:`CompressedStrategy`, but an exact tensor is summed to 2^-34. The seed has no
+        part in the masks.
 
     Attributes
     ----------
@@ -59,6 +63,8 @@ class CompressedSecAgg:
         preset: str = "balanced",
         uplink: Compressor | str | None = None,
         downlink: Compressor | str | None = None,
+        exact: Sequence[str] | str | None = None,
+        seed: int | str | None = None,
     ) -> None:
         if not isinstance(getattr(workflow, "fit_workflow", None), SecAggPlusWorkflow):
             raise TypeError(
@@ -67,7 +73,12 @@ class CompressedSecAgg:
             )
         self._workflow = workflow
         self._config = Config.build(
-            Requirements(secure_sum=True), preset=preset, uplink=uplink, downlink=downlink
+            Requirements(secure_sum=True),
+            preset=preset,
+            uplink=uplink,
+            downlink=downlink,
+            exact=exact,
+            seed=seed,
         )
         if self._config.preset == "lossless" or self._config.uplink == RAW:
             raise ValueError(
@@ -90,7 +101,7 @@ class CompressedSecAgg:
         for layer in requirements.layers(getattr(context, "strategy", None)):
             if isinstance(layer, CompressedStrategy):
                 raise ValueError("CompressedSecAgg does the compressing: leave the strategy bare")
-            if requirements.is_private(layer):
+            if requirements.is_private(layer) and self._config.preset != "off":
                 raise ValueError(
                     "rounding and selection lengthen clipped updates, which voids the guarantee of "
                     f"{type(layer).__name__}. To compress only the downlink, use a CompressedGrid"
@@ -98,12 +109,14 @@ class CompressedSecAgg:
         self._run = Run(self._config)
         proxy, workflow = SecureGrid(grid, self._run), copy.copy(self._workflow)
         stock = cast(SecAggPlusWorkflow, workflow.fit_workflow)
-        workflow.fit_workflow = _Fit(stock, proxy, self._config)
+        if self._config.preset != "off":
+            workflow.fit_workflow = _Fit(stock, proxy, self._config)
         log.info(f"compressing SecAgg+ with {self._config}")
         try:
             workflow(proxy, context)
         finally:
             self._run.ledger.log_round()
+        self._run.session.check_exact()
         self._run.metrics.note_history(cast(LegacyContext, context).history)
 
 
@@ -112,9 +125,7 @@ class _Fit:
 
     def __init__(self, stock: SecAggPlusWorkflow, grid: SecureGrid, config: Config) -> None:
         self._flower, self._grid, self._nodes = copy.copy(stock), grid, Nodes()
-        self._forecast = Forecast(
-            config.preset, config.uplink, stock.clipping_range, stock.max_weight
-        )
+        self._forecast = Forecast(config, stock.clipping_range, stock.max_weight)
 
     def __call__(self, grid: Grid, context: Context) -> None:
         inner = cast(LegacyContext, copy.copy(context))
@@ -141,14 +152,17 @@ class _Fit:
 
     def aggregate_fit(self, server_round: int, results: Orders, failures: Failures) -> Any:
         """Each result holds Flower's mean of the integers, and must get the mean model."""
-        plan, published = self._grid.round.plan, self._grid.round.published
-        assert published
+        plan, broadcast = self._grid.round.plan, self._grid.round.broadcast
+        assert broadcast
+        published, lineage = broadcast.publication, broadcast.lineage
         means = parameters_to_ndarrays(results[0][1].parameters)
         sums = [np.rint(len(results) * mean).astype(np.int64) for mean in means]
         weights = [result.num_examples for _, result in results]
         sent = {name: published.version[name].values() for name in plan.fine}
         model, norms = combine(plan, sums, sum(weights), published.exact, sent)
+        lineage.note_upload(broadcast.round_index, published)
         self._forecast.learn(plan, norms, weights)
+        self._forecast.measure(plan, model, lineage, published)
         parameters = ndarrays_to_parameters(list(model.values()))
         for proxy, result in results:
             self._nodes.seen(proxy.node_id).received[""] = plan.round

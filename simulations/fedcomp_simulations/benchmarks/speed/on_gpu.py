@@ -15,8 +15,10 @@ import fedcomp
 from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import TensorSpec
 from fedcomp._compressors.context import EncodeContext
-from fedcomp._sync.lattice import LatticeTensor
-from fedcomp._sync.uplink.message import Upload, write_upload
+from fedcomp._sync.lattice import LatticeTensor, Uniform
+from fedcomp._sync.uplink.guide import Protection, UplinkGuide
+from fedcomp._sync.uplink.reader import Upload
+from fedcomp._sync.uplink.writer import write_upload
 from fedcomp._wire.steps import step_code, step_value
 from fedcomp._wire.versions import VERSION
 from fedcomp.testing import Federation
@@ -90,19 +92,21 @@ def model_report(layers: int) -> Iterator[str]:
     for name, x in model.items():
         integers = (x / step_value(code)).round_()
         base[name] = LatticeTensor(
-            TensorSpec.of(x), code, integers.to(torch.int16).cpu().numpy().ravel()
+            TensorSpec.of(x), Uniform(code), integers.to(torch.int16).cpu().numpy().ravel()
         )
         x.copy_(integers * step_value(code))
     _train(model)
 
     def upload() -> bytes:
-        return write_upload(model, base, uplink, EncodeContext(0), VERSION)
+        return write_upload(
+            model, base, uplink, UplinkGuide(Protection.FULL), EncodeContext(0), VERSION
+        )
 
     data = upload()
     last = [name for name in model if ".up." in name][-1]
     sent = base[last].values()
     update = tensors.to_host(model[last]) - sent
-    decoded = Upload(data, {last: sent}, base, uplink).decode(last) - sent
+    decoded = Upload(data, {last: sent}, base, lambda _: uplink).decode(last) - sent
     checks.require(abs(np.vdot(decoded, update) / np.vdot(update, update) - 1) < 0.02, "the uplink")
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()

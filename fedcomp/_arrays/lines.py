@@ -1,0 +1,79 @@
+"""A tensor as a matrix, and powers of two that scale its rows and columns, or "lines"."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import tensors
+from .tensors import Array, Shape, Tensor
+
+# A vector is cut into rows of this length, since it may be many tensors laid end to end.
+_RUN = 256
+LARGEST_EXPONENT = 60
+
+
+def is_vector(shape: Shape) -> bool:
+    return math.prod(shape) == max(shape, default=1)
+
+
+def matrix_shape(shape: Shape) -> tuple[int, int]:
+    """Split the axes where that gives the squarest matrix. A vector's last row may be short."""
+    size = math.prod(shape)
+    if is_vector(shape):
+        return -(-size // _RUN), _RUN
+    heights = (math.prod(shape[:axis]) for axis in range(1, len(shape)))
+    rows = min(heights, key=lambda height: height + size // height)
+    return rows, size // rows
+
+
+def blocks(shape: Shape, values: int) -> Iterator[tuple[slice, tuple[int, int]]]:
+    """Yield runs of whole rows that hold about this many values: where, and in what shape."""
+    size, (_, columns) = math.prod(shape), matrix_shape(shape)
+    whole, length = size // columns * columns, max(values // columns, 1) * columns
+    for start in range(0, whole, length):
+        stop = min(start + length, whole)
+        yield slice(start, stop), ((stop - start) // columns, columns)
+    if whole < size:
+        yield slice(whole, size), (1, size - whole)
+
+
+@dataclass(frozen=True, eq=False)
+class LineScales:
+    """An entry's scale is 2 to the power of its row's exponent plus its column's."""
+
+    shape: Shape
+    rows: Array
+    columns: Array
+
+    @classmethod
+    def none(cls, shape: Shape) -> "LineScales":
+        return cls(shape, *(np.zeros(count, np.int32) for count in matrix_shape(shape)))
+
+    def __bool__(self) -> bool:
+        return bool(self.rows.any() or self.columns.any())
+
+    def plus(self, axis: int, exponents: Array) -> "LineScales":
+        """Return these scales with more for the rows, on axis 0, or for the columns."""
+        lines = [self.rows, self.columns]
+        total = np.clip(lines[axis] + exponents, -LARGEST_EXPONENT, LARGEST_EXPONENT)
+        lines[axis] = total.astype(np.int32)
+        return LineScales(self.shape, *lines)
+
+    def divide(self, x: Tensor) -> Tensor:
+        return self._times(x, -1)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self._times(x, 1)
+
+    def _times(self, x: Tensor, sign: int) -> Tensor:
+        """Return a new tensor, beside one of float32 or float64."""
+        rows, columns = (np.ldexp(np.float32(1), sign * e) for e in (self.rows, self.columns))
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            if is_vector(self.shape):
+                factors = np.repeat(rows, _RUN)[: math.prod(self.shape)]
+                return (x.reshape(-1) * tensors.beside(factors, x)).reshape(self.shape)
+            scaled = x.reshape(len(rows), -1) * tensors.beside(rows[:, None], x)
+            scaled *= tensors.beside(columns, x)
+        return scaled.reshape(self.shape)

@@ -1,0 +1,141 @@
+"""Sums over a reply and its update, taken a block at a time wherever the tensors are."""
+
+import math
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedcomp_kernels.operands import Difference
+
+from . import batches, lines, tensors
+from .tensors import Array, Model, Tensor
+
+# The first fits a processor's cache. The second bounds a GPU's extra memory, and its counts are
+# exact in float32.
+_HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24
+_TOTALS = 8
+
+
+class LineSums(NamedTuple):
+    """For each row or each column: the sum of magnitudes, and that of squares."""
+
+    mass: Array
+    energy: Array
+
+    @property
+    def sizes(self) -> Array:
+        """The typical magnitude of the entries that carry the energy. Zeros do not lower it.
+
+        Stochastic rounding to a step adds at most step / size of a line's energy as noise.
+        """
+        return np.asarray(self.energy / np.where(self.mass > 0, self.mass, 1))
+
+
+@dataclass(frozen=True)
+class ReplyProfile:
+    """What decides a reply's role.
+
+    Attributes
+    ----------
+    low, high, spread
+        The reply's extremes, and the sum of its squared distances from its mean.
+    rows, columns
+        The update's sums. A vector has no columns.
+    unchanged, sent_zeros, zeros, kept_zeros
+        How many entries did not move, were sent as zero, came back as zero, and did both.
+    """
+
+    size: int
+    low: float
+    high: float
+    spread: float
+    rows: LineSums
+    columns: LineSums
+    unchanged: int
+    sent_zeros: int
+    zeros: int
+    kept_zeros: int
+
+    @property
+    def mass(self) -> float:
+        return float(self.rows.mass.sum())
+
+    @property
+    def energy(self) -> float:
+        return float(self.rows.energy.sum())
+
+
+def profiles(reply: Model, updates: Model) -> dict[str, ReplyProfile]:
+    """Profile each update and its reply, waiting for a GPU once. All must be finite."""
+    peaks = [
+        batches.magnitude_stats_all(model) for model in ({n: reply[n] for n in updates}, updates)
+    ]
+    units = {name: [_unit(found[name].peak) for found in peaks] for name in updates}
+    sums = batches.fetch({name: _sums(reply[name], u, *units[name]) for name, u in updates.items()})
+    return {
+        name: _read(found.astype(float), tuple(updates[name].shape), *units[name])
+        for name, found in sums.items()
+    }
+
+
+def update_sums(update: Tensor) -> tuple[LineSums, LineSums]:
+    """Return the sums of an update's rows and columns."""
+    found = profiles({"": update}, {"": update})[""]
+    return found.rows, found.columns
+
+
+def _unit(peak: float) -> float:
+    """Tensors are divided by a power of two near their peak, so that their squares fit."""
+    return 2.0 ** min(max(math.frexp(peak)[1], -100), 100)
+
+
+def _sums(reply: Tensor, update: Tensor, reply_unit: float, unit: float) -> Tensor:
+    """Return one vector: each block's totals, then the sums of the rows and of the columns."""
+    is_host, shape = tensors.on_host(update), tuple(update.shape)
+    xp: Any = np if is_host else sys.modules["torch"]
+    totals, masses, energies, columns = [], [], [], [0, 0]
+    origin = _part(reply, slice(1), (1, 1))  # Sums about a value nearby lose less to an offset.
+    for where, block in lines.blocks(shape, _HOST_BLOCK if is_host else _DEVICE_BLOCK):
+        x, u = _part(reply, where, block), _part(update, where, block)
+        centred, is_zero, is_still = (x - origin) / reply_unit, x == 0, u == 0
+        counts = (is_still, x == u, is_zero, is_zero & is_still)
+        numbers = [x.min(), x.max(), centred.sum(), (centred * centred).sum()]
+        totals += [*numbers, *(xp.count_nonzero(found) for found in counts)]
+        magnitudes = abs(u) / unit
+        squares = magnitudes * magnitudes
+        masses.append(magnitudes.sum(1))
+        energies.append(squares.sum(1))
+        if not lines.is_vector(shape):
+            columns = [columns[0] + magnitudes.sum(0), columns[1] + squares.sum(0)]
+    stacked = np.array(totals, float) if is_host else xp.stack([total.float() for total in totals])
+    return xp.concatenate(
+        [stacked, *masses, *energies, *([] if lines.is_vector(shape) else columns)]
+    )
+
+
+def _part(x: Tensor, where: slice, shape: tuple[int, int]) -> Tensor:
+    if not isinstance(x, Difference):
+        return tensors.widen(x.reshape(-1)[where]).reshape(shape)
+    return tensors.materialize(replace(x, values=x.values[where], base=x.base[where], shape=shape))
+
+
+def _read(sums: Array, shape: tuple[int, ...], reply_unit: float, unit: float) -> ReplyProfile:
+    size, (rows, columns) = math.prod(shape), lines.matrix_shape(shape)
+    columns = 0 if lines.is_vector(shape) else columns
+    totals, by_row, by_column = np.split(
+        sums, len(sums) - np.array([2 * (rows + columns), 2 * columns])
+    )
+    lows, highs, *others = totals.reshape(-1, _TOTALS).T
+    total, square, *counts = np.sum(others, axis=1).tolist()
+    scale = np.array([[unit], [unit**2]])
+    return ReplyProfile(
+        size,
+        float(lows.min()),
+        float(highs.max()),
+        max(square - total**2 / size, 0) * reply_unit**2,
+        LineSums(*by_row.reshape(2, -1) * scale),
+        LineSums(*by_column.reshape(2, -1) * scale),
+        *map(int, counts),
+    )

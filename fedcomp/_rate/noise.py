@@ -1,0 +1,75 @@
+"""Estimates from round to round what noise costs each tensor."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from .statistics import NoiseCost, UpdateStats
+
+_MEMORY = 0.9  # The weight of earlier rounds in the stiffness.
+_STANDARD_ERRORS = 4
+# The signal is a difference of two noisy figures, so it is taken as at least this share of noise.
+_LEAST_SIGNAL = 1 / 50
+# Momentum and adaptive steps turn a strategy away from the mean update by up to this much.
+_USUAL_COSINE = 1 / 8
+_SIGNAL_RISE = 0.3
+
+
+class _Stiffness:
+    """A mean of each round's estimates, weighted by how certain they are."""
+
+    def __init__(self) -> None:
+        self.known: float | None = None
+        self.at_most = 1.0
+        self._total = self._weight = self._variance = 0.0
+
+    def add(self, found: Iterable[UpdateStats]) -> None:
+        self._total *= _MEMORY
+        self._weight *= _MEMORY
+        self._variance *= _MEMORY**2
+        for stats in found:
+            certainty = 1 / max(stats.stiffness_variance, 1e-12)
+            self._total += certainty * stats.stiffness
+            self._weight += certainty
+            self._variance += certainty
+        if not self._weight:
+            return
+        mean, error = self._total / self._weight, math.sqrt(self._variance) / self._weight
+        self.at_most = max(mean, 0) + 2 * error
+        if mean > _STANDARD_ERRORS * error:
+            self.known = min(mean, 1)
+        elif self.known:
+            # A fine downlink is a weak probe, so the last value stands until it is ruled out.
+            self.known = min(self.known, self.at_most)
+
+
+class NoiseMeter:
+    """A tensor whose own stiffness does not stand out from chance is given that of its record."""
+
+    def __init__(self) -> None:
+        self._record = _Stiffness()
+        self._tensors: dict[str, _Stiffness] = defaultdict(_Stiffness)
+        self._signals: dict[str, float] = {}
+
+    def update(self, tensors: Mapping[str, UpdateStats]) -> dict[str, NoiseCost]:
+        """Take in a round, and return the cost for each tensor that it showed."""
+        if weights := [stats for stats in tensors.values() if stats.is_weight]:
+            self._record.add(weights)
+        costs = {}
+        for name, stats in tensors.items():
+            own = self._tensors[name]
+            own.add([] if stats.is_replaced else [stats])
+            inherited = min(self._record.known or 0, own.at_most)
+            stiffness = 1 if stats.is_replaced else own.known or inherited
+            costs[name] = NoiseCost(stiffness, self._signal(name, stats))
+        return costs
+
+    def _signal(self, name: str, stats: UpdateStats) -> float:
+        """A running mean, which keeps up when a run converges and the signal falls fast."""
+        noise = stats.noise / stats.replies
+        # Where replies are weighted, their plain mean need not vanish at the optimum.
+        followed = min(stats.followed / _USUAL_COSINE, 1)
+        signal = max((stats.aggregate - noise) * followed, _LEAST_SIGNAL * noise)
+        before = self._signals.get(name, signal)
+        self._signals[name] = min(before + _SIGNAL_RISE * (signal - before), 2 * signal)
+        return self._signals[name]

@@ -1,0 +1,163 @@
+"""One published version of a model, and the shortest way to it from what a client holds."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Array
+from fedcomp._sync.lattice import EXACT, LatticeTensor, Version, digest_of
+from fedcomp._sync.layout import Layout
+from fedcomp._sync.tensor_roles import Role
+from fedcomp._wire.versions import FIRST_VERSION
+
+from .changes import Change, FromPretrained, Full, LatticeDelta, cost, merge
+
+_BOOKKEEPING = 200  # Bytes that Python spends on one tensor of one remembered version.
+
+
+@dataclass(frozen=True)
+class Revision:
+    """A version, and how its tensors came from the one before.
+
+    Attributes
+    ----------
+    changes
+        None marks a tensor that must be sent whole. Unlisted ones did not change.
+    newer
+        The tensors on lattices that the first format lacks.
+    aliases
+        The digest of the version in that format, once a client has been sent it.
+    """
+
+    digest: bytes
+    layout: Layout
+    changes: Mapping[str, Change | None]
+    newer: frozenset[str]
+    aliases: set[bytes] = field(default_factory=set)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        coded = sum(cost(change) for change in self.changes.values() if change)
+        return coded + _BOOKKEEPING * (1 + len(self.layout))
+
+
+class View(NamedTuple):
+    """A version as the readers of one format hold it. The values are the same in every format."""
+
+    version: Version
+    digest: bytes
+
+
+class Route(NamedTuple):
+    """The base to use for a client, its layout, and each tensor's changes or tie."""
+
+    base: bytes | None
+    known: Layout
+    tensors: list[int | list[Change]]
+
+
+@dataclass(frozen=True, eq=False)
+class Publication:
+    """The server's exact model, what clients get for it, and the way there from earlier ones."""
+
+    exact: Mapping[str, Array]
+    version: Version
+    roles: Mapping[str, Role]
+    history: tuple[Revision, ...]
+    origin: Mapping[str, FromPretrained]
+    coded_whole: dict[bytes, Full]  # A cache, by each tensor's digest.
+    _recalled: dict[tuple[str, bytes], list[Change | None]] = field(default_factory=dict)
+
+    @property
+    def digest(self) -> bytes:
+        return self.history[-1].digest
+
+    @property
+    def first_format_surplus(self) -> int:
+        """The bytes of the tensors that the first format can carry only as plain floats."""
+        return sum(self.version[name].tensor_spec.nbytes for name in self.history[-1].newer)
+
+    def view(self, format_version: int) -> View:
+        if format_version == FIRST_VERSION and self.history[-1].newer:
+            return self._first_format_view
+        return View(self.version, self.digest)
+
+    def versions_since(self, held: bytes | None) -> int | None:
+        """Return how far behind a version is, or None if it is not remembered."""
+        ages = enumerate(reversed(self.history))
+        return next((age for age, r in ages if held == r.digest or held in r.aliases), None)
+
+    def route(
+        self, held: bytes | None, checkpoint: Collection[bytes], format_version: int
+    ) -> Route:
+        behind = self.versions_since(held)
+        revisions = self.history[-1 - (behind or 0) :]
+        holds_newer = held == revisions[0].digest
+        if format_version == FIRST_VERSION and holds_newer and revisions[0].newer:
+            behind = None
+        firsts: dict[int, int] = {}
+        routes: list[int | list[Change]] = []
+        for position, (name, tensor) in enumerate(self.view(format_version).version.items()):
+            if (first := firsts.setdefault(id(tensor), position)) != position:
+                routes.append(first)
+            elif behind is None:
+                routes.append(
+                    self._shortest(tensor, self._from_checkpoint(name, tensor, checkpoint))
+                )
+            else:
+                changes = _changes(name, revisions, holds_newer, format_version)
+                routes.append(self._shortest(tensor, changes))
+        return (
+            Route(None, {}, routes) if behind is None else Route(held, revisions[0].layout, routes)
+        )
+
+    @functools.cached_property
+    def _first_format_view(self) -> View:
+        revision = self.history[-1]
+        distinct = {id(tensor): tensor for tensor in map(self.version.__getitem__, revision.newer)}
+        plain = {key: LatticeTensor.nearest(t.values(), EXACT) for key, t in distinct.items()}
+        version = {name: plain.get(id(tensor), tensor) for name, tensor in self.version.items()}
+        revision.aliases.add(digest := digest_of(version))
+        return View(version, digest)
+
+    def _from_checkpoint(
+        self, name: str, tensor: LatticeTensor, checkpoint: Collection[bytes]
+    ) -> list[Change | None]:
+        recall, (dtype, shape) = self.origin.get(name), tensor.tensor_spec
+        if not recall or recall.name not in checkpoint:
+            return [None]
+        if not tensors.is_float(dtype) or recall.values.shape != shape:
+            return [None]
+        if (key := (name, tensor.digest)) not in self._recalled:
+            start = recall.apply(None, tensor.tensor_spec)
+            self._recalled[key] = [recall, LatticeDelta.between(start, tensor)]
+        return self._recalled[key]
+
+    def _shortest(self, tensor: LatticeTensor, changes: list[Change | None]) -> list[Change]:
+        usable = [change for change in changes if change]
+        if len(usable) == len(changes):
+            merged = merge(usable, tensor.tensor_spec)
+            spent = sum(map(cost, merged))
+            # Coding a whole tensor just to compare is slow, and under 2 bits a value, pointless.
+            if spent <= tensor.tensor_spec.size / 4 or spent <= cost(self._full(tensor)):
+                return merged
+        return [self._full(tensor)]
+
+    def _full(self, tensor: LatticeTensor) -> Full:
+        if tensor.digest not in self.coded_whole:
+            self.coded_whole[tensor.digest] = Full.of(tensor)
+        return self.coded_whole[tensor.digest]
+
+
+def _changes(
+    name: str, revisions: Sequence[Revision], holds_newer: bool, format_version: int
+) -> list[Change | None]:
+    """Return a tensor's changes since the first revision, if the client can follow them."""
+    changes = [r.changes[name] for r in revisions[1:] if name in r.changes]
+    if format_version == FIRST_VERSION:
+        is_lost = bool(changes) and any(name in revision.newer for revision in revisions)
+    else:
+        is_lost = not holds_newer and name in revisions[0].newer
+    return [None] if is_lost else changes

@@ -1,0 +1,78 @@
+"""What the server tells a client about its upload, beyond the compressor to use."""
+
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedcomp._sync.tensor_roles import Role
+from fedcomp._wire.fields import expect, expect_int, expect_list
+
+# A share of noise travels as one byte, in sixths of an octave. Code 0 is none at all.
+_CODES_PER_OCTAVE, _CODE_OF_ONE = 6, 180
+
+
+class Protection(enum.IntEnum):
+    """How much a client may spend on tensors whose roles the compressor would not preserve."""
+
+    MINIMAL = 0  # Only possible variances are kept from it.
+    CONSTRAINTS = 1  # Signs, zeros and whole numbers survive, and nothing is drowned.
+    FULL = 2  # Replaced, mixed and short tensors are precise too, and the limits on noise hold.
+
+
+@dataclass(frozen=True)
+class UplinkGuide:
+    """The limits are those of a rate plan. ``roles`` has the sent tensors that are mixed or uneven.
+
+    With a ``seed``, a client's rounding must not depend on its node id.
+    """
+
+    protection: Protection = Protection.MINIMAL
+    noise_limits: Mapping[str, float] = field(default_factory=dict)
+    spread_limit: float = math.inf
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    seed: int | None = None
+
+    def write(self, names: Sequence[str]) -> dict[str, Any]:
+        """Return the notes that say it, which name tensors by their position."""
+        notes: dict[str, Any] = {}
+        if self.protection:
+            notes["protect"] = [self.protection.value, noise_code(self.spread_limit)]
+        limits = self.noise_limits
+        pairs = [(i, noise_code(limits[name])) for i, name in enumerate(names) if name in limits]
+        notes["limits"] = [number for pair in pairs for number in pair]
+        for role in Role.MIXED, Role.UNEVEN:
+            notes[role.value] = [i for i, name in enumerate(names) if self.roles.get(name) is role]
+        notes["seed"] = self.seed
+        return {key: value for key, value in notes.items() if value not in (None, [])}
+
+    @classmethod
+    def read(cls, notes: Mapping[str, Any], names: Sequence[str]) -> "UplinkGuide":
+        def named(position: object) -> str:
+            return names[expect_int(position, 0, len(names) - 1, "a tensor's position")]
+
+        level, spread = expect_list(notes.get("protect", [0, 255]), 2, "the protection")
+        limits = expect(notes.get("limits", []), list, "the limits")
+        return cls(
+            Protection(expect_int(level, 0, max(Protection), "the protection")),
+            {named(i): noise_of(code) for i, code in zip(limits[::2], limits[1::2], strict=False)},
+            noise_of(spread),
+            {
+                named(position): role
+                for role in (Role.MIXED, Role.UNEVEN)
+                for position in expect(notes.get(role.value, []), list, "the positions")
+            },
+            expect(notes["seed"], int, "the seed") if "seed" in notes else None,
+        )
+
+
+def noise_code(share: float) -> int:
+    if not share > 0:
+        return 0
+    return round(min(max(_CODE_OF_ONE + _CODES_PER_OCTAVE * math.log2(share), 0), 255))
+
+
+def noise_of(code: object) -> float:
+    number = expect_int(code, 0, 255, "a share of noise")
+    return float(2 ** ((number - _CODE_OF_ONE) / _CODES_PER_OCTAVE)) if number else 0

@@ -1,0 +1,254 @@
+"""Writes a client's reply: each tensor in the way that its role calls for."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedcomp._arrays import batches, tensors
+from fedcomp._arrays.profile import ReplyProfile, profiles
+from fedcomp._arrays.tensors import Array, Model, Tensor, TensorSpec
+from fedcomp._compressors.base import RAW, Compressor, EncodedTensor, small_ones_fetched
+from fedcomp._compressors.context import EncodeContext
+from fedcomp._compressors.entropy import Entropy
+from fedcomp._payload.methods import Methods
+from fedcomp._sync import float_bits, tensor_roles
+from fedcomp._sync.halves import as_loaded
+from fedcomp._sync.lattice import Version, digest_of, layout_of
+from fedcomp._sync.layout import write_layout
+from fedcomp._sync.tensor_roles import Role
+from fedcomp._wire.envelope import Kind, packed_length, seal
+from fedcomp._wire.fields import write_array
+from fedcomp._wire.integers import write_dense
+from fedcomp._wire.scales import write_scales
+from fedcomp._wire.shorthand import shorten
+from fedcomp._wire.steps import step_value
+from fedcomp._wire.versions import FIRST_VERSION
+
+from . import relative
+from .differences import differences
+from .fields import UNCHANGED, Way, has_base, is_unchanged, write_exact, write_unsigned, write_whole
+from .guide import Protection, UplinkGuide, noise_code
+from .steps import Update, share_step
+
+# A replaced tensor keeps at least this many bits of its change, which resolves its spread.
+_REPLACED_BITS = 4
+# The bits kept of each value: to a sixty-fourth of it, or to an eighth in a bias or its like.
+_VALUE_BITS, _SHORT_VALUE_BITS = 6, 3
+# A shared step cannot reach less noise than this in float32.
+_LEAST_NOISE = 2.0**-28
+
+
+def write_upload(
+    reply: Model,
+    base: Version,
+    uplink: Compressor,
+    guide: UplinkGuide,
+    context: EncodeContext,
+    format_version: int,
+) -> bytes:
+    layout = {name: TensorSpec.of(x) for name, x in reply.items()}
+    based = {name: base[name] for name in reply if has_base(base, name, layout[name])}
+    ties = batches.find_ties(
+        {name: reply[name] for name in based},
+        lambda name, shape: (based[name].digest, uplink.method_for(name, shape)),
+    )
+    own = small_ones_fetched({name: x for name, x in reply.items() if name not in ties})
+    writer = _Writer(own, based, uplink, guide, context, format_version)
+    writer.write(is_tiny=sum(t.nbytes for t in layout.values()) <= tensor_roles.TINY_RECORD_BYTES)
+    position = {name: i for i, name in enumerate(reply)}
+    fields = (position[ties[name]] if name in ties else writer.fields[name] for name in reply)
+    needed = [float(context.shared_norm.own.norm)] if context.shared_norm else []
+    known, items = write_layout(layout, layout_of(base)), shorten(fields, UNCHANGED)
+    body = [digest_of(base), known, writer.methods.specs(), items, *needed]
+    noisy = [name for name in own if not is_unchanged(writer.fields[name])] if writer.noise else []
+    noise = bytes(noise_code(writer.noise.get(name, 0)) for name in noisy)
+    notes = {"noise": noise} if noise and format_version > FIRST_VERSION else {}
+    return seal(Kind.UPLOAD, body, format_version, notes)
+
+
+class _Writer:
+    """Fills ``fields``, and for each tensor that is rounded, its ``noise`` over its update."""
+
+    def __init__(
+        self,
+        reply: Model,
+        base: Version,
+        uplink: Compressor,
+        guide: UplinkGuide,
+        context: EncodeContext,
+        format_version: int,
+    ) -> None:
+        self._reply, self._base, self._uplink = reply, base, uplink
+        self._guide, self._context, self._format_version = guide, context, format_version
+        self.methods = Methods(uplink)
+        self.fields: dict[str, list[Any]] = {}
+        self.noise: dict[str, float] = {}
+        # What is left for the compressor, the tensors among those that go as values, and zeros.
+        self._updates: dict[str, Update] = {}
+        self._as_values: set[str] = set()
+        self._zeros: dict[str, Array] = {}
+
+    def write(self, *, is_tiny: bool) -> None:
+        reply, protection = self._reply, self._guide.protection
+        magnitudes = batches.magnitude_stats_all(reply)
+        lossy = {
+            name: reply[name]
+            for name, stats in magnitudes.items()
+            if name in self._base
+            and tensors.size_of(reply[name]) > 1
+            and tensors.in_lossy_range(stats.peak)
+            and self._method(name) != RAW
+            and not (is_tiny and protection is Protection.FULL)
+        }
+        samples = batches.samples(lossy)
+        updates = differences(lossy, self._base, samples)
+        for name, x in batches.fetch({n: x for n, x in reply.items() if n not in updates}).items():
+            self.fields[name] = self._exact(name, x)
+        for name, profile in profiles(reply, updates).items():
+            if profile.unchanged == profile.size and protection:
+                self.fields[name] = UNCHANGED
+            elif field := self._protected(name, profile, samples[name]):
+                self.fields[name] = field
+            else:
+                self._queue(name, updates[name], profile, magnitudes[name].mass)
+        self._compress()
+
+    def _method(self, name: str) -> Compressor:
+        return self._uplink.method_for(name, tuple(self._reply[name].shape))
+
+    def _host(self, name: str) -> tuple[Array, Array, Array]:
+        """Return a tensor of the reply, what was sent, and that as the client's model held it."""
+        x, sent = tensors.to_host(self._reply[name]), self._base[name].values()
+        return x, sent, as_loaded(sent, x)
+
+    def _exact(self, name: str, x: Array) -> list[Any]:
+        held = self._base.get(name)
+        sent = held.values() if held else None
+        field = write_exact(x, sent)
+        if sent is None or tensor_roles.must_be_exact(x) or not tensors.can_round(sent):
+            return field
+        change = tensor_roles.mean_magnitude(tensors.widen(x) - tensors.widen(sent))
+        is_related = _is_update(tensor_roles.mean_magnitude(x), change) or x.min() >= 0
+        return [Way.REBASED.value, *field] if is_related else field
+
+    def _noise_limit(self, name: str, profile: ReplyProfile) -> float:
+        guide = self._guide
+        if guide.protection is not Protection.FULL or not profile.energy:
+            return math.inf
+        by_spread = guide.spread_limit * profile.spread / profile.energy
+        return min(guide.noise_limits.get(name, math.inf), by_spread)
+
+    def _protected(self, name: str, profile: ReplyProfile, sample: Array) -> list[Any] | None:
+        """Return the field of a tensor whose role keeps it from the compressor."""
+        protection, shape = self._guide.protection, tuple(self._reply[name].shape)
+        if not protection:
+            if not profile.mass or not tensor_roles.may_be_variance(profile, shape):
+                return None
+            x, sent, loaded = self._host(name)
+            if sent.min() < 0:
+                return None
+            if self._format_version == FIRST_VERSION:
+                return write_unsigned(x, loaded, self._context.seed_for(name))
+            return self._relative(name, Way.RELATIVE, 0)
+        if tensor_roles.is_discrete(sample) and tensor_roles.is_discrete(self._host(name)[0]):
+            x, sent, _ = self._host(name)
+            return write_whole(x, sent) or write_exact(x, sent)
+        role = tensor_roles.role_of_reply(profile, shape, self._guide.roles.get(name))
+        if (limit := self._noise_limit(name, profile)) < _LEAST_NOISE or not profile.energy:
+            return self._exact(name, self._host(name)[0])
+        if protection is not Protection.FULL and not tensor_roles.is_one_signed(profile):
+            return None
+        if role is Role.REPLACED:
+            return self._relative(name, Way.REPLACED, max(relative.bits_for(limit), _REPLACED_BITS))
+        if role.is_weight:
+            return None
+        value_bits = _SHORT_VALUE_BITS if role is Role.SHORT else _VALUE_BITS
+        return self._relative(name, Way.RELATIVE, relative.bits_for(limit), value_bits)
+
+    def _relative(self, name: str, way: Way, bits: int, value_bits: int = _VALUE_BITS) -> list[Any]:
+        x, sent, loaded = self._host(name)
+        if bits > float_bits.mantissa_bits(x.dtype) - 2:
+            return self._exact(name, x)
+        old = tensors.cast(sent, TensorSpec.of(x).widened().dtype).reshape(-1)
+        new = np.where((x == loaded).reshape(-1), old, tensors.widen(x).reshape(-1))
+        field = relative.write_relative(new, old, bits, value_bits, self._context.seed_for(name))
+        if packed_length(field) >= x.nbytes:
+            return self._exact(name, x)
+        error, change = (
+            np.subtract(a, new, dtype=float) for a in (relative.read_relative(field, old), old)
+        )
+        self.noise[name] = float(error @ error / (change @ change or 1))
+        return [way.value, *field]
+
+    def _queue(self, name: str, update: Tensor, profile: ReplyProfile, mass: float) -> None:
+        limit, x = self._noise_limit(name, profile), self._reply[name]
+        if not _is_update(mass, profile.mass):
+            self._as_values.add(name)
+            update = tensors.widen(x)
+            profile = profiles({name: x}, {name: update})[name]
+        elif self._guide.protection and tensor_roles.sets_zeros(profile, tensors.dtype_of(x)):
+            x, sent, loaded = self._host(name)
+            zeros = tensor_roles.meant_zeros(x, loaded)
+            self._zeros[name] = (zeros != (sent == 0)).reshape(-1)
+            update = np.where(zeros, 0, tensors.widen(x) - tensors.widen(loaded))
+            profile = profiles({name: x}, {name: update})[name]
+        self._updates[name] = Update.of(update, profile, limit)
+        if self._guide.roles.get(name) is Role.UNEVEN and name not in self._as_values:
+            self._updates[name].make_even()
+
+    def _compress(self) -> None:
+        updates, context = self._updates, self._context
+        methods = {name: self._method(name) for name in updates}
+        rates = {name: m.bits for name, m in methods.items() if isinstance(m, Entropy)}
+        if self._guide.protection and rates:
+            shared = {name: updates[name] for name in rates if name not in self._as_values}
+            multiples, limits = share_step(shared, max(rates.values()) * context.squeeze)
+            context = replace(context, step_scales=multiples, step_limits=limits)
+        lossy = {name: update.values for name, update in updates.items()}
+        for name, encoded in self._uplink.compress_model(lossy, context).items():
+            self.fields[name] = self._field(name, encoded)
+            if updates[name].energy and self._format_version > FIRST_VERSION:
+                self.noise[name] = _noise(updates[name], encoded)
+
+    def _field(self, name: str, encoded: EncodedTensor) -> list[Any]:
+        x, scales, zeros = self._reply[name], self._updates[name].scales, self._zeros.get(name)
+        way = Way.VALUES if name in self._as_values else Way.UPDATE
+        if (
+            encoded.nbytes > TensorSpec.of(x).nbytes + 3
+        ):  # A half's update is compressed as float32.
+            if self._guide.protection:
+                return self._exact(name, tensors.to_host(x))
+            # Error feedback has counted the rounded values as sent, so those are what must travel.
+            value = encoded.decode() + (
+                tensors.widen(self._host(name)[2]) if way == Way.UPDATE else 0
+            )
+            field = [Way.PLAIN.value, write_array(tensors.cast(value, tensors.dtype_of(x)))]
+            return [Way.REBASED.value, *field] if way == Way.UPDATE else field
+        if not scales and zeros is None:
+            return [way.value, *self.methods.write(encoded)]
+        toggles = None if zeros is None else write_dense(zeros.astype(np.int32))
+        return [
+            Way.SCALED.value,
+            write_scales(scales) if scales else None,
+            toggles,
+            *self.methods.write(encoded),
+        ]
+
+
+def _is_update(reply: float, change: float) -> bool:
+    """A reply far smaller than its difference from the model, such as a gradient, is not one."""
+    return 2 * reply >= change
+
+
+def _noise(update: Update, encoded: EncodedTensor) -> float:
+    """A step tells its noise, which spares the default uplink a pass to decode."""
+    if encoded.method == RAW:
+        return 0
+    if isinstance(encoded.method, Entropy) and encoded.method.unbiased:
+        return update.noise_at(step_value(encoded.parts[0]))
+    error = tensors.widen(update.values) * 1  # A copy, wherever the update is.
+    encoded.add_to(error, -1)
+    error /= math.sqrt(update.energy)
+    return float((error * error).sum())
