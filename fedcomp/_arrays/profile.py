@@ -15,7 +15,7 @@ from .tensors import Array, Model, Tensor
 # The first fits a processor's cache. The second bounds a GPU's extra memory, and its counts are
 # exact in float32.
 _HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24
-_TOTALS = 8
+_TOTALS = 9
 
 
 class LineSums(NamedTuple):
@@ -45,6 +45,8 @@ class ReplyProfile:
         The update's sums. A vector has no columns.
     unchanged, sent_zeros, zeros, kept_zeros
         How many entries did not move, were sent as zero, came back as zero, and did both.
+    grown
+        How many of those that were not sent as zero grew in magnitude.
     """
 
     size: int
@@ -57,6 +59,7 @@ class ReplyProfile:
     sent_zeros: int
     zeros: int
     kept_zeros: int
+    grown: int
 
     @property
     def mass(self) -> float:
@@ -100,7 +103,9 @@ def _sums(reply: Tensor, update: Tensor, reply_unit: float, unit: float) -> Tens
     for where, block in lines.blocks(shape, _HOST_BLOCK if is_host else _DEVICE_BLOCK):
         x, u = _part(reply, where, block), _part(update, where, block)
         centred, is_zero, is_still = (x - origin) / reply_unit, x == 0, u == 0
-        counts = (is_still, x == u, is_zero, is_zero & is_still)
+        sent = abs(x - u)
+        was_zero = sent == 0
+        counts = is_still, was_zero, is_zero, is_zero & is_still, (abs(x) > sent) & ~was_zero
         numbers = [x.min(), x.max(), centred.sum(), (centred * centred).sum()]
         totals += [*numbers, *(xp.count_nonzero(found) for found in counts)]
         magnitudes = abs(u) / unit

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,10 +17,14 @@ _MOST_BITS = 6
 # When downloads are dear, starving the uplink saves little, and its noise makes them dearer.
 _LEAST_SHARE_OF_DOWNLINK = 0.3
 _MEMORY = 0.9  # The weight of earlier rounds.
-# A random start bears this many times the uplink noise that a trained model does.
-RANDOM_START_ALLOWANCE = 10
+# A weight that started as a random draw bears this many times the uplink noise of a trained one.
+_RANDOM_START_ALLOWANCE = 10
 # One tensor may drift this many times as fast as its record.
-_ONE_TENSOR = 8
+_ONE_TENSOR = 2.8
+# A running average, such as momentum, is this stiff and changes by this share of its variance.
+_AVERAGE_STIFFNESS, _AVERAGE_CHANGE = 0.05, 1 / 16
+# It is replaced over a few rounds, so its error may have only this share of its variance.
+_AVERAGE_ERROR = 2**-14
 # The noise, over its update's energy, of a tensor that is sent value by value.
 _FINE = 0.1
 
@@ -82,7 +86,8 @@ class PresetController(RateController):
     """
 
     def __init__(self, preset: Preset) -> None:
-        self._preset, self._cohort, self._allowance = preset, 1, 1
+        self._preset, self._cohort = preset, 1
+        self._drawn: Collection[str] = ()
         self.rounds = 0  # How many have shown an update.
         # The mean magnitude of a client's update, and the typical one of the weights that move.
         self._update = self._weight = 0.0
@@ -91,7 +96,7 @@ class PresetController(RateController):
 
     def observe(self, stats: RoundStats) -> None:
         self._cohort = stats.cohort or self._cohort
-        self._allowance = RANDOM_START_ALLOWANCE if stats.random_start else 1
+        self._drawn = stats.drawn
         if self.rounds:
             self._observe_downloads([d for d in stats.downloads if d.versions_behind != 0])
         self.rounds += bool(stats.tensors)
@@ -107,7 +112,7 @@ class PresetController(RateController):
         limits = {
             name: TensorLimits(
                 math.sqrt(stats.energy),
-                math.sqrt(cost.bearable(preset.downlink_share)),
+                math.sqrt(_bearable(stats, cost, preset.downlink_share)),
             )
             for name, (stats, cost) in self._latest.items()
         }
@@ -131,11 +136,11 @@ class PresetController(RateController):
 
     def _noise_limits(self, bits: float) -> dict[str, float]:
         """Each limit takes a few bytes of every download, so only those that may bind are kept."""
-        share, usual = self._allowance * self._preset.uplink_share, nominal_noise(bits)
-        limits = {}
+        usual, limits = nominal_noise(bits), {}
         for name, (stats, cost) in self._latest.items():
             if stats.energy:
-                limit = cost.bearable(share) * self._cohort / stats.energy
+                share = self._preset.uplink_share * allowance(name in self._drawn)
+                limit = _bearable(stats, cost, share) * self._cohort / stats.energy
                 if limit < 2 * max(stats.noise / stats.energy, usual * stats.is_weight, _FINE):
                     limits[name] = limit
         return limits
@@ -162,3 +167,16 @@ class PresetController(RateController):
             return max(least, min(4 * least, 2))
         noise = self._cohort * self._drift * self._weight**2
         return min(max(bits_for_noise(noise, self._update), least), _MOST_BITS)
+
+
+def allowance(is_drawn: bool) -> int:
+    """Return the multiple of a preset's uplink share that a tensor bears."""
+    return _RANDOM_START_ALLOWANCE if is_drawn else 1
+
+
+def _bearable(stats: UpdateStats, cost: NoiseCost, share: float) -> float:
+    """Return the variance that a tensor may be given, at this undone share."""
+    is_stiff = cost.stiffness >= _AVERAGE_STIFFNESS and not stats.is_replaced
+    if is_stiff and stats.energy >= _AVERAGE_CHANGE * stats.spread > 0:
+        return min(cost.bearable(share), _AVERAGE_ERROR * stats.spread)
+    return cost.bearable(share)

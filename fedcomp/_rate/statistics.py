@@ -1,6 +1,6 @@
 """What a rate controller is told about a round."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -82,7 +82,7 @@ class DownloadStats(NamedTuple):
 class RoundStats:
     """``cohort`` clients are about to train. ``traffic`` has the run's finished rounds.
 
-    ``random_start`` says that the run's first model looked freshly drawn.
+    ``drawn`` has the tensors of a first model that looked, as a whole, freshly drawn.
     """
 
     cohort: int = 0
@@ -90,4 +90,4 @@ class RoundStats:
     downloads: Sequence[DownloadStats] = ()
     traffic: Sequence[Traffic] = ()
     costs: Mapping[str, NoiseCost] = field(default_factory=dict)
-    random_start: bool = False
+    drawn: Collection[str] = ()

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from fedcomp._arrays import tensors
-from fedcomp._rate.presets import MAX, RANDOM_START_ALLOWANCE
+from fedcomp._rate.presets import MAX, allowance
 from fedcomp._rate.statistics import NoiseCost, UpdateStats
 from fedcomp._rate.steps import stride_for
 
@@ -64,7 +64,7 @@ class Diagnosis:
         sent: Publication,
         found: Mapping[str, tuple[Role, UpdateStats]],
         costs: Mapping[str, NoiseCost],
-        is_random_start: bool,
+        drawn: Collection[str],
     ) -> None:
         rows = {}
         for name, role in sent.roles.items():
@@ -77,9 +77,8 @@ class Diagnosis:
                 role = Role.FROZEN
             rows[name] = TensorRound(role, noise, share, _gap(sent, name))
         self._keep(record, round_index, rows)
-        allowance = _HARMFUL * (RANDOM_START_ALLOWANCE if is_random_start else 1)
         for name, (_, stats) in found.items():
-            is_harmful = _is_harmful(stats, costs[name], allowance)
+            is_harmful = _is_harmful(stats, costs[name], name in drawn)
             self._harmful_for[record, name] = (self._harmful_for[record, name] + 1) * is_harmful
         self._warn(record)
 
@@ -110,10 +109,10 @@ class Diagnosis:
             log.warn(self.warning)
 
 
-def _is_harmful(stats: UpdateStats, cost: NoiseCost, allowance: float) -> bool:
+def _is_harmful(stats: UpdateStats, cost: NoiseCost, is_drawn: bool) -> bool:
     noise = stats.noise / stats.replies
     return (
-        cost.undone_share(noise) > allowance * MAX.uplink_share
+        cost.undone_share(noise) > _HARMFUL * allowance(is_drawn) * MAX.uplink_share
         or cost.undone_share(stats.error) > _HARMFUL_GAP * MAX.downlink_share
         or noise > _HARMFUL_DRIFT * max(stats.spread, stats.aggregate - noise)
         or stats.noise > _DROWNED * stats.energy

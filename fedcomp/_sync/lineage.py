@@ -26,6 +26,8 @@ class Lineage:
     ----------
     key, slot
         The name of its record, and where clients keep it under that name.
+    drawn
+        The tensors that started as a random draw, if nearly the whole model did.
     latest, costs
         Each tensor's role and statistics, and what noise costs it, as last seen.
     """
@@ -45,7 +47,7 @@ class Lineage:
         # What the controller has not been told yet.
         self._stats: dict[str, UpdateStats] = {}
         self._downloads: list[DownloadStats] = []
-        self.is_random_start: bool | None = None
+        self.drawn: frozenset[str] = frozenset()
         # Whether any node that was asked had a part of the first model. None until one answers.
         self._checkpoint_found: bool | None = None
         # The round and the version that clients were last asked to train.
@@ -78,9 +80,7 @@ class Lineage:
         if found:
             self.publisher.reply_roles = {name: role for name, (role, _) in found.items()}
         if self._training:
-            self._diagnosis.note(
-                self.name, *self._training, found, costs, bool(self.is_random_start)
-            )
+            self._diagnosis.note(self.name, *self._training, found, costs, self.drawn)
             self._training = None
 
     def plan(
@@ -88,13 +88,11 @@ class Lineage:
     ) -> RatePlan:
         """Return the rates for a batch of messages, of which ``cohort`` are for training."""
         self.close_round(model)
-        if self.is_random_start is None:
+        if not self.publisher.last:
             floats = {name: x for name, x in model.items() if not tensor_roles.must_be_exact(x)}
-            self.is_random_start = bool(random_start.untrained(floats))
+            self.drawn = frozenset(random_start.untrained(floats))
         self.controller.observe(
-            RoundStats(
-                cohort, self._stats, self._downloads, finished, self.costs, self.is_random_start
-            )
+            RoundStats(cohort, self._stats, self._downloads, finished, self.costs, self.drawn)
         )
         self._stats, self._downloads = {}, []
         if self._checkpoint_found is False:

@@ -9,6 +9,7 @@ from fedcomp._arrays.tensors import Array
 
 from . import tensor_roles
 from .lattice import EXACT, Version
+from .zeros import meant_zeros
 
 
 def rebase(values: Array, sent: Array, exact: Array) -> Array:
@@ -27,7 +28,8 @@ def rebase(values: Array, sent: Array, exact: Array) -> Array:
         has_shrunk = sign * wide < sign * base
         offset *= np.divide(wide, base, out=np.ones_like(wide), where=has_shrunk)
     moved = np.where(is_changed, wide + offset, truth)
-    moved[tensor_roles.meant_zeros(wide, base)] = 0
+    if not wide.all():
+        moved[meant_zeros(*np.atleast_1d(values, sent))] = 0
     if sign:
         is_outside = sign * moved <= 0
         if np.abs(wide).max() <= 1:

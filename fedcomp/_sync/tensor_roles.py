@@ -131,37 +131,6 @@ def may_be_variance(profile: ReplyProfile, shape: Shape) -> bool:
     return profile.low >= 0 and (lines.is_vector(shape) or profile.low < profile.high / 4)
 
 
-def holds_zeros(size: int, unchanged: int, sent_zeros: int, kept_zeros: int) -> bool:
-    """Whether entries that were sent as zero stayed so far more often than the others stood still.
-
-    Rounding sends many small weights as zero, so a zero that comes back is no sign by itself.
-    """
-    others, others_still = size - sent_zeros, unchanged - kept_zeros
-    odds = kept_zeros / (sent_zeros - kept_zeros + 1)
-    return kept_zeros > 8 and odds > 4 * (others_still + 3) / (others - others_still + 1)
-
-
-def sets_zeros(profile: ReplyProfile, dtype: DType) -> bool:
-    """Whether a reply has zeros on purpose. In half precision a few arise by chance."""
-    by_chance = profile.size * 2**-10 if dtype.itemsize < 4 else 0
-    counts = profile.size, profile.unchanged, profile.sent_zeros, profile.kept_zeros
-    return profile.zeros - profile.kept_zeros > by_chance or holds_zeros(*counts)
-
-
-def meant_zeros(reply: Array, sent: Array) -> Array:
-    """Return where a reply is zero on purpose, rather than where a rounded zero was left alone."""
-    is_zero, is_still = reply == 0, reply == sent
-    kept = is_zero & is_still
-    counts = (int(np.count_nonzero(found)) for found in (is_still, sent == 0, kept))
-    if not holds_zeros(reply.size, *counts):
-        return np.asarray(is_zero & ~is_still)
-    if lines.is_vector(reply.shape):
-        return np.asarray(is_zero)
-    still = is_still.reshape(lines.matrix_shape(reply.shape))
-    untouched = still.all(axis=1, keepdims=True) | still.all(axis=0)
-    return np.asarray(is_zero & ~untouched.reshape(reply.shape))
-
-
 def must_be_exact(x: Array) -> bool:
     """Single numbers count too: Flower's strategies turn counters into floats."""
     return x.size <= 1 or not tensors.can_round(x)

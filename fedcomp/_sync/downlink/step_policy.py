@@ -23,6 +23,8 @@ _MEMORY = 0.75  # The weight of earlier rounds in the ideal step.
 _LIKE_SCALE = 1 / 2, 16
 # Movement beyond this multiple of the clients' updates is not training, so it earns no coarseness.
 _LONGEST_STRIDE = 16
+# A tensor that does not share the step gets at most this multiple of its own movement.
+_RESOLVED = 2
 # Where nothing has been measured, a step is at most these shares of the movement and of the values.
 _BLIND_STEP = 1 / 2, 1 / 16
 
@@ -87,7 +89,7 @@ class StepPolicy:
         # The error of rounding to nearest is the step over the root of 12.
         bearable = math.sqrt(12) * limits.error if limits else math.inf
         if not content.role.is_weight and content.role is not Role.SHORT:
-            finest = min(bearable, 2 * move.size) if move.size else bearable
+            finest = min(bearable, _RESOLVED * move.size) if move.size else bearable
             return relative_lattice(x, content, finest, old)
         if content.scales:
             bearable *= move.size / move.rms if move.rms else 1
@@ -96,6 +98,8 @@ class StepPolicy:
         step = min(
             step, content.magnitude * (min(coarsest, 1 / 4) if content.is_sparse else coarsest)
         )
+        if content.role is Role.SHORT and move.size:
+            step = min(step, _RESOLVED * move.size)
         if target.tensors is not None and not limits:
             step = min(step, _BLIND_STEP[0] * move.size, _BLIND_STEP[1] * content.magnitude)
         # Changing a step costs about a bit a value, which a low rate takes long to earn back.

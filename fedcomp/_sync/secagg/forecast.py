@@ -8,7 +8,7 @@ from fedcomp._arrays import lines, tensors
 from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.summable.maxnorm import MaxNorm
-from fedcomp._rate.presets import PRESETS, RANDOM_START_ALLOWANCE
+from fedcomp._rate.presets import PRESETS, allowance
 from fedcomp._sync import tensor_roles
 from fedcomp._sync.config import Config
 from fedcomp._sync.downlink.publication import Publication
@@ -97,7 +97,7 @@ class Forecast:
         self._stiffness = {
             n: c.stiffness for n, c in lineage.costs.items() if n not in self._replaced
         }
-        self._allowance = RANDOM_START_ALLOWANCE if lineage.is_random_start else 1
+        self._allowance = allowance(bool(lineage.drawn))
 
     def _preset_uplink(self, coarse: Mapping[str, int]) -> Compressor:
         bits, per_cycle = _PRESETS[self._config.preset]

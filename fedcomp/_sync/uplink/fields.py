@@ -11,8 +11,15 @@ from fedcomp._arrays.tensors import FLOAT32, Array, TensorSpec
 from fedcomp._sync import float_bits, tensor_roles
 from fedcomp._sync.lattice import COARSEST_SHIFT, Version
 from fedcomp._wire.envelope import packed_length
-from fedcomp._wire.fields import PayloadError, expect_int, expect_list, read_array, write_array
-from fedcomp._wire.integers import add_into, write_dense, write_sparse
+from fedcomp._wire.fields import (
+    PayloadError,
+    expect,
+    expect_int,
+    expect_list,
+    read_array,
+    write_array,
+)
+from fedcomp._wire.integers import add_into, read_positions, write_dense, write_sparse
 
 
 class Way(enum.IntEnum):
@@ -94,6 +101,23 @@ def read_whole(fields: list[Any], sent: Array) -> Array:
 
 def _nearest_whole(x: Array) -> Array:
     return np.asarray(np.rint(tensors.widen(x)), np.int32).reshape(-1)
+
+
+def write_zeros(zeros: Array, sent: Array) -> list[Any]:
+    """List the entries that must be zero, or if they are fewer, where they differ from the sent."""
+    toggles = zeros != (sent == 0)
+    is_toggled = bool(np.count_nonzero(toggles) < np.count_nonzero(zeros))
+    return [
+        is_toggled,
+        write_sparse(np.flatnonzero(toggles if is_toggled else zeros), None, zeros.size),
+    ]
+
+
+def read_zeros(field: object, sent: Array) -> Array:
+    is_toggled, coded = expect_list(field, 2, "the zeros")
+    zeros = (sent == 0).reshape(-1) & expect(is_toggled, bool, "whether they are toggled")
+    zeros[read_positions(coded, sent.size)] ^= True
+    return np.asarray(zeros.reshape(sent.shape))
 
 
 def write_unsigned(x: Array, loaded: Array, seed: int) -> list[Any]:

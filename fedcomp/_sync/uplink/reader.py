@@ -19,11 +19,19 @@ from fedcomp._sync.rebase import rebase, rebase_if_nudged
 from fedcomp._sync.tensor_roles import Role
 from fedcomp._wire.envelope import Kind, open_envelope
 from fedcomp._wire.fields import PayloadError, expect, expect_int, reading
-from fedcomp._wire.integers import add_into
 from fedcomp._wire.scales import read_scales
 from fedcomp._wire.shorthand import costs, lengthen
 
-from .fields import UNCHANGED, Way, has_base, is_unchanged, read_exact, read_unsigned, read_whole
+from .fields import (
+    UNCHANGED,
+    Way,
+    has_base,
+    is_unchanged,
+    read_exact,
+    read_unsigned,
+    read_whole,
+    read_zeros,
+)
 from .guide import noise_of
 from .relative import read_relative
 from .steps import is_uneven
@@ -179,15 +187,12 @@ class Upload:
         return values if way == Way.REPLACED else rebase(values, sent, exact)
 
     def _add_scaled(self, values: Array, rest: list[Any], name: str) -> Array:
-        scales, toggles, *entry = rest
+        scales, zeros, *entry = rest
         update = self._methods.read(entry, self.layout[name].widened()).decode()
         with np.errstate(over="ignore", invalid="ignore"):
             values += (
                 update if scales is None else read_scales(scales, values.shape).multiply(update)
             )
-        if toggles is not None:
-            is_toggled = (
-                add_into(np.zeros(values.size, np.int8), toggles).reshape(values.shape) != 0
-            )
-            values[(self._base[name].values() == 0) != is_toggled] = 0
+        if zeros is not None:
+            values[read_zeros(zeros, self._base[name].values())] = 0
         return values

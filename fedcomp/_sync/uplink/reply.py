@@ -14,6 +14,7 @@ from fedcomp._sync import log, tensor_roles
 from fedcomp._sync.downlink.publication import Publication
 from fedcomp._sync.messages import LazyTensor
 from fedcomp._sync.tensor_roles import Role
+from fedcomp._sync.zeros import may_have_meant_zeros, meant_zeros
 
 from .reader import Upload
 from .sampler import UpdateSampler
@@ -82,7 +83,7 @@ def _role_by_content(values: Array, exact: Array, sent_role: Role) -> Role | Non
     hint = sent_role if sent_role in (Role.MIXED, Role.UNEVEN) else None
     if (role := tensor_roles.role_of_reply(profile, values.shape, hint)) is not Role.WEIGHT:
         return role
-    if tensor_roles.sets_zeros(profile, values.dtype):
+    if may_have_meant_zeros(profile, values.dtype) and meant_zeros(values, exact).any():
         return Role.SPARSE
     (scaled := Update.of(update, profile)).raise_small_lines(profile.mass / profile.size)
     return Role.UNEVEN if is_uneven(scaled.scales) else role

@@ -18,9 +18,9 @@ from fedcomp._sync.halves import as_loaded
 from fedcomp._sync.lattice import Version, digest_of, layout_of
 from fedcomp._sync.layout import write_layout
 from fedcomp._sync.tensor_roles import Role
+from fedcomp._sync.zeros import may_have_meant_zeros, meant_zeros
 from fedcomp._wire.envelope import Kind, packed_length, seal
 from fedcomp._wire.fields import write_array
-from fedcomp._wire.integers import write_dense
 from fedcomp._wire.scales import write_scales
 from fedcomp._wire.shorthand import shorten
 from fedcomp._wire.steps import step_value
@@ -28,7 +28,16 @@ from fedcomp._wire.versions import FIRST_VERSION
 
 from . import relative
 from .differences import differences
-from .fields import UNCHANGED, Way, has_base, is_unchanged, write_exact, write_unsigned, write_whole
+from .fields import (
+    UNCHANGED,
+    Way,
+    has_base,
+    is_unchanged,
+    write_exact,
+    write_unsigned,
+    write_whole,
+    write_zeros,
+)
 from .guide import Protection, UplinkGuide, noise_code
 from .steps import Update, share_step
 
@@ -88,7 +97,7 @@ class _Writer:
         # What is left for the compressor, the tensors among those that go as values, and zeros.
         self._updates: dict[str, Update] = {}
         self._as_values: set[str] = set()
-        self._zeros: dict[str, Array] = {}
+        self._zeros: dict[str, list[Any]] = {}
 
     def write(self, *, is_tiny: bool) -> None:
         reply, protection = self._reply, self._guide.protection
@@ -188,12 +197,12 @@ class _Writer:
             self._as_values.add(name)
             update = tensors.widen(x)
             profile = profiles({name: x}, {name: update})[name]
-        elif self._guide.protection and tensor_roles.sets_zeros(profile, tensors.dtype_of(x)):
+        elif self._guide.protection and may_have_meant_zeros(profile, tensors.dtype_of(x)):
             x, sent, loaded = self._host(name)
-            zeros = tensor_roles.meant_zeros(x, loaded)
-            self._zeros[name] = (zeros != (sent == 0)).reshape(-1)
-            update = np.where(zeros, 0, tensors.widen(x) - tensors.widen(loaded))
-            profile = profiles({name: x}, {name: update})[name]
+            if (zeros := meant_zeros(x, loaded)).any():
+                self._zeros[name] = write_zeros(zeros, sent)
+                update = np.where(zeros, 0, tensors.widen(x) - tensors.widen(loaded))
+                profile = profiles({name: x}, {name: update})[name]
         self._updates[name] = Update.of(update, profile, limit)
         if self._guide.roles.get(name) is Role.UNEVEN and name not in self._as_values:
             self._updates[name].make_even()
@@ -228,11 +237,10 @@ class _Writer:
             return [Way.REBASED.value, *field] if way == Way.UPDATE else field
         if not scales and zeros is None:
             return [way.value, *self.methods.write(encoded)]
-        toggles = None if zeros is None else write_dense(zeros.astype(np.int32))
         return [
             Way.SCALED.value,
             write_scales(scales) if scales else None,
-            toggles,
+            zeros,
             *self.methods.write(encoded),
         ]
 

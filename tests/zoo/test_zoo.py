@@ -1,0 +1,29 @@
+"""Each app of the zoo against its plain twin."""
+
+import functools
+
+import apps  # noqa: F401 (importing it fills APPS)
+import pytest
+
+from zoo import APPS, run
+
+# How many times an app's tolerance each preset may use.
+SLACK = {"balanced": 1, "max": 5}
+
+
+@functools.cache
+def plain(kind):
+    return run(kind())
+
+
+@pytest.mark.parametrize("preset", SLACK)
+@pytest.mark.parametrize("kind", APPS, ids=lambda kind: kind.__name__)
+def test_it_trains_as_without_compression(kind, preset, caplog):
+    first, expected, *_ = plain(kind)
+    _, on_server, as_received, saving = run(kind(), preset=preset)
+    assert expected < first
+    allowed = SLACK[preset] * kind.tolerance * (expected if kind.is_relative else first - expected)
+    assert on_server - expected < allowed
+    assert as_received - expected < allowed
+    assert saving > 1.2
+    assert "likely to suffer" not in caplog.text
