@@ -18,7 +18,7 @@ _MOST_BITS = 6
 _LEAST_SHARE_OF_DOWNLINK = 0.3
 _MEMORY = 0.9  # The weight of earlier rounds.
 # A weight that started as a random draw bears this many times the uplink noise of a trained one.
-_RANDOM_START_ALLOWANCE = 10
+_RANDOM_START_ALLOWANCE = 4
 # One tensor may drift this many times as fast as its record.
 _ONE_TENSOR = 2.8
 # A running average, such as momentum, is this stiff and changes by this share of its variance.
@@ -59,7 +59,7 @@ BALANCED = Preset(
     drift=0.2,
     first_noise=2**-10,
     uplink_share=0.003,
-    downlink_share=0.02,
+    downlink_share=0.012,
     balance=(0.9, 0.8),
     coarsest=0.5,
     rough_start=False,
@@ -70,7 +70,7 @@ MAX = Preset(
     drift=1.7,
     first_noise=2**-4,
     uplink_share=0.015,
-    downlink_share=0.1,
+    downlink_share=0.05,
     balance=(1.25, 1.25),
     coarsest=3,
     rough_start=True,

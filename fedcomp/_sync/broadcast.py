@@ -87,7 +87,7 @@ class Broadcast:
         found = checked_tensors(upload, sent, node, sampler, terms.norm_bound)
         lineage.note_upload(self.round_index, sent)
         if not terms.is_private:
-            lineage.publisher.note_replied(
+            lineage.publisher.replied.note(
                 {n: t for n, t in upload.layout.items() if n in sent.exact}
             )
         if upload.norm is not None:

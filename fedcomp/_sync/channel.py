@@ -1,6 +1,6 @@
 """Tells apart the models that an app sends under one record's name."""
 
-import math
+import copy
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -49,6 +49,9 @@ class Channel:
         )
         if has_returned and len(self.lineages) < MOST_SLOTS:
             self.lineages.append(self._new_lineage(len(self.lineages)))
+            self.lineages[-1].publisher.replied = copy.deepcopy(
+                self.lineages[slot].publisher.replied
+            )
             return self.lineages[-1], False
         self._earlier.append(latest[slot])
         return self.lineages[slot], has_returned
@@ -65,9 +68,9 @@ def _sketch(model: Mapping[str, Array]) -> _Sketch:
 
 
 def _distance(a: _Sketch, b: _Sketch) -> float:
-    """Return the mean relative distance of two models' tensors. One that either lacks is at 1."""
+    """Return the mean relative distance between entries. A tensor that one lacks is at 1."""
     total = 0.0
     for key in a.keys() & b.keys():
-        if gap := np.linalg.norm(a[key] - b[key]):
-            total += gap / math.hypot(np.linalg.norm(a[key]), np.linalg.norm(b[key]))
+        sizes = abs(a[key]) + abs(b[key])
+        total += float(np.mean(abs(a[key] - b[key]) / np.where(sizes > 0, sizes, 1)))
     return (total + len(a.keys() ^ b.keys())) / max(len(a.keys() | b.keys()), 1)

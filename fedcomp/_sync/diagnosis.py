@@ -21,8 +21,9 @@ from .tensor_roles import Role
 _MOST_ROWS = 200_000
 _NAMES_SHOWN = 5
 # Noise is harmful at these multiples of the undone shares, up and down, that ``max`` allows,
-_HARMFUL, _HARMFUL_GAP = 2, 5
-# or if one round adds this share of a tensor's variance, or this multiple of its update's energy.
+_HARMFUL, _HARMFUL_GAP = 3, 10
+# or if a forced rate adds this share of a tensor's variance in a round (a preset, all of it), or
+# a reply has this multiple of its update's energy.
 _HARMFUL_DRIFT, _DROWNED = 0.05, 1000
 # It must last for this many rounds. A preset needs a few to back off by itself.
 _ROUNDS_IF_FORCED, _ROUNDS_OTHERWISE = 2, 6
@@ -78,7 +79,9 @@ class Diagnosis:
             rows[name] = TensorRound(role, noise, share, _gap(sent, name))
         self._keep(record, round_index, rows)
         for name, (_, stats) in found.items():
-            is_harmful = _is_harmful(stats, costs[name], name in drawn)
+            is_harmful = _is_harmful(
+                stats, costs[name], name in drawn, bool(self._config.forcing_options)
+            )
             self._harmful_for[record, name] = (self._harmful_for[record, name] + 1) * is_harmful
         self._warn(record)
 
@@ -109,12 +112,12 @@ class Diagnosis:
             log.warn(self.warning)
 
 
-def _is_harmful(stats: UpdateStats, cost: NoiseCost, is_drawn: bool) -> bool:
+def _is_harmful(stats: UpdateStats, cost: NoiseCost, is_drawn: bool, is_forced: bool) -> bool:
     noise = stats.noise / stats.replies
     return (
         cost.undone_share(noise) > _HARMFUL * allowance(is_drawn) * MAX.uplink_share
         or cost.undone_share(stats.error) > _HARMFUL_GAP * MAX.downlink_share
-        or noise > _HARMFUL_DRIFT * max(stats.spread, stats.aggregate - noise)
+        or noise > (_HARMFUL_DRIFT if is_forced else 1) * max(stats.spread, stats.aggregate - noise)
         or stats.noise > _DROWNED * stats.energy
     )
 

@@ -78,7 +78,7 @@ class Lineage:
         self._stats |= stats
         self.costs |= costs
         if found:
-            self.publisher.reply_roles = {name: role for name, (role, _) in found.items()}
+            self.publisher.replied.roles = {name: role for name, (role, _) in found.items()}
         if self._training:
             self._diagnosis.note(self.name, *self._training, found, costs, self.drawn)
             self._training = None

@@ -9,7 +9,6 @@ from flwr.serverapp import strategy as flower
 
 import fedcomp
 from fedcomp._flower import records
-from fedcomp._wire.envelope import Kind, unseal
 from helpers import assert_same_model, normal
 from lab import FIRST, Lab, small_model
 
@@ -46,15 +45,15 @@ def test_what_clients_are_told_does_not_depend_on_other_clients_updates(side):
             }
             return records.to_record(moved), None
 
-    def told(scale):
+    def told(change):
         heard = []
 
         def listen(message, context, call_next):
-            heard.append(unseal(records.payloads(message.content)["arrays"], Kind.DOWNLOAD, 9))
+            heard.append(records.payloads(message.content)["arrays"])
             return call_next(message, context)
 
         def train(model, client, call):
-            return {WEIGHT: model[WEIGHT] + normal(200, 250, seed=call, scale=scale)}
+            return {WEIGHT: change(model[WEIGHT], normal(200, 250, seed=call))}
 
         clipping = [fixedclipping_mod] * (side == "Client")
         wrapper = getattr(flower, f"DifferentialPrivacy{side}SideFixedClipping")
@@ -63,7 +62,15 @@ def test_what_clients_are_told_does_not_depend_on_other_clients_updates(side):
         lab.run({WEIGHT: small_model()[WEIGHT]}, 4, private, preset="max")
         return heard
 
-    assert told(1e-4) == told(0.05)
+    # A small update, a large one, a stiff one, and ones that would be given other roles.
+    first, *others = (
+        told(lambda x, noise: x + 1e-4 * noise),
+        told(lambda x, noise: x + 0.05 * noise),
+        told(lambda x, noise: 0.5 * x),
+        told(lambda x, noise: noise / 10),
+        told(lambda x, noise: np.rint(3 * x)),
+    )
+    assert all(other == first for other in others)
 
 
 def test_local_privacy_noise_is_added_before_compression_and_survives_it():
@@ -97,6 +104,10 @@ def test_a_clipping_mod_in_front_of_ours_still_clips(caplog):
         ("Client", {"uplink": "quantize"}, "voids the guarantee"),
         ("Client", {"ratio": 50}, "does not protect"),
         ("Server", {"ratio": 50}, "does not protect"),
+        ("Server", {"uplink": "qsgd_max_norm"}, "would show each client"),
+        ("Server", {"uplink": "max_norm(agreement=earlier)"}, "would show each client"),
+        ("Server", {"uplink": "qsgd_max_norm_two_scale(norm=1)"}, "would show each client"),
+        ("Server", {"uplink": "feedback(standard_policy(max_norm))"}, "would show each client"),
     ],
 )
 def test_what_would_void_the_guarantee_is_refused(api, side, options, cause):
@@ -111,3 +122,29 @@ def test_an_apps_own_clipping_norm_does_not_shorten_its_updates():
     start = records.to_record(small_model())
     result = strategy.start(Lab().federation, start, 1, train_config=config)
     assert length(records.to_arrays(result.arrays), small_model()) > 0.4
+
+
+def test_a_shared_norm_is_refused_behind_a_wrapper_of_ones_own_and_in_a_hand_written_loop():
+    class Mine(flower.FedAvg):
+        def __init__(self, wrapped):
+            super().__init__()
+            self.wrapped = wrapped
+
+    private = flower.DifferentialPrivacyServerSideFixedClipping(flower.FedAvg(), 1, 0.1, 2)
+    with pytest.raises(ValueError, match="would show each client"):
+        fedcomp.CompressedStrategy(Mine(private), uplink="qsgd_max_norm")
+    fedcomp.CompressedStrategy(private, uplink="qsgd_max_norm(norm=0.1)")
+    content = {"arrays": records.to_record(small_model()), "c": ConfigRecord({"clipping_norm": 1})}
+    with pytest.raises(ValueError, match="would show each client"):
+        Lab().grid(uplink="qsgd_max_norm").push_messages(
+            [Message(RecordDict(content), FIRST, "train")]
+        )
+
+
+def test_a_controller_that_privacy_leaves_blind_publishes_finely():
+    private = flower.DifferentialPrivacyServerSideFixedClipping(
+        flower.FedAvg(fraction_evaluate=0), 0, 99, 3
+    )
+    (lab := Lab()).run(small_model(), 5, private, preset="max")
+    before, exact, seen = (m[WEIGHT] for m in (*lab.models[-3:-1], lab.seen[0][-1]))
+    assert np.std(seen - exact) < np.std(exact - before) / 3

@@ -18,7 +18,7 @@ from helpers import normal
 from lab import FIRST, Lab, drift, exchange, small_model
 from legacy_lab import LegacyLab
 
-KEYS = "bytes_up", "bytes_down", "float32_up", "float32_down"
+KEYS = "bytes_up", "bytes_down", "float32_up", "float32_down", "plain_up", "plain_down"
 NASTY = "</td><script>alert('é $x^$')</script>&amp;\"><img src=//x>"
 
 

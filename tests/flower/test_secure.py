@@ -253,11 +253,36 @@ def test_secure_mod_works_alone_and_for_a_stock_server():
         assert_right_sums(lab)
 
 
-def test_a_compressed_grid_gives_a_stock_workflow_the_downlink():
-    lab = SecureLab(mods=[fedcomp.compression_mod, secaggplus_mod])
-    lab.serve(stock(), 1, grid=(grid := fedcomp.CompressedGrid(lab.federation)))
+@pytest.mark.parametrize("preset", ["balanced", "max"])
+def test_a_compressed_grid_gives_a_stock_workflow_the_downlink_and_no_drift(preset):
+    start = {"0": normal(60, 70, scale=0.1)}
+    pace = np.where(normal(60, 70, seed=1) > 0, 2e-3, 1e-4)
+    lab = SecureLab(lambda model, *_: {"0": model["0"] + pace}, mods=[MODS[0], secaggplus_mod])
+    grid = fedcomp.CompressedGrid(lab.federation, preset=preset)
+    final = lab.serve(stock(), 12, start, grid=grid)["0"]
     assert_right_sums(lab)
-    assert grid.traffic.float32_down > 4 * grid.traffic.bytes_down
+    assert abs(final - start["0"] - 12 * pace).max() < 1e-3
+    assert grid.traffic.plain_down > 10 * grid.traffic.bytes_down
+
+
+@pytest.mark.parametrize("preset", ["balanced", "max"])
+@pytest.mark.parametrize("rate", [0.2, 0.9])
+def test_a_stiff_problem_converges_though_only_sums_are_seen(preset, rate):
+    goals = [normal(50, 60) + normal(50, 60, seed=1 + client) / 3 for client in range(3)]
+    lab = SecureLab(lambda m, client, _: {"0": m["0"] - rate * (m["0"] - goals[client])})
+    final = lab.serve(
+        fedcomp.CompressedSecAgg(stock(), preset=preset), 35, {"0": normal(50, 60, seed=9)}
+    )
+    assert relative_error(final["0"], np.average(goals, 0, [1, 2, 3])) < 1e-5
+
+
+def test_a_positive_matrix_stays_positive_in_the_sum():
+    def train(model, client, call):
+        return {"0": model["0"] * np.exp(normal(40, 40, seed=[client, call], scale=0.5))}
+
+    lab = SecureLab(train)
+    lab.serve(fedcomp.CompressedSecAgg(stock(), preset="max"), 3, {"0": np.exp(normal(40, 40))})
+    np.testing.assert_allclose(lab.models[-1]["0"], lab.means[-1]["0"], rtol=0.02)
 
 
 def summed(uplink, updates, weights, rounds):

@@ -32,7 +32,7 @@ def test_typed_options_mean_the_same(option, typed, meant):
     ("option", "typed", "cause"),
     [
         ("preset", "balance", "did you mean balanced"),
-        ("preset", "topk", "the choices are lossless, balanced, max"),
+        ("preset", "topk", "the choices are lossless, balanced, max, off"),
         ("ratio", "99%", "ratio must be a number from 1 to 10000, not '99%'"),
         ("ratio", "nan", "ratio must be"),
         ("ratio", "1e-2", "from 1 to 10000"),

@@ -24,6 +24,7 @@ import fedcomp
 from fedcomp.testing import Federation
 
 NODES, ROUNDS = 3, 5
+ROWS = np.logspace(-5, -1, 20, dtype=np.float32)[:, None]
 
 
 def normal(shape, *seed):
@@ -31,16 +32,19 @@ def normal(shape, *seed):
 
 
 def start():
-    return [0.1 * normal((90, 120), 0), 0.1 * normal(90, 1), np.exp(normal(90, 2)), np.array(0)]
+    """A weight, a bias, a variance, a counter, a moment, and a weight with uneven rows."""
+    plain = [0.1 * normal((90, 120), 0), 0.1 * normal(90, 1), np.exp(normal(90, 2)), np.array(0)]
+    return [*plain, normal((20, 20), 3), ROWS * normal((20, 20), 4)]
 
 
 def train(arrays, client, server_round):
-    weight, bias, variance, count = arrays
+    weight, bias, variance, count, _, uneven = arrays
 
     def step(x):
         return 0.002 * normal(x.shape, server_round) + 0.001 * normal(x.shape, server_round, client)
 
-    return [weight + step(weight), bias + step(bias), variance * 0.9, np.array(int(count) + 1)]
+    plain = [weight + step(weight), bias + step(bias), variance * 0.9, np.array(int(count) + 1)]
+    return [*plain, normal((20, 20), client, server_round, 1) / 100, uneven + ROWS * step(uneven)]
 
 
 @dataclass
@@ -99,7 +103,7 @@ def payloads_in(message):
     return [x.data for record in records for x in record.values() if x.stype.startswith("fedcomp")]
 
 
-def run_server(api, options, remote_rounds, forgetful, peer):
+def run_server(api, options, remote_rounds, forgetful, peer, cap=None):
     """``remote_rounds[client]`` has the rounds in which that client runs the peer's release.
 
     Client 0 loses its state before each round in ``forgetful``. None for ``options`` runs plain.
@@ -129,6 +133,8 @@ def run_server(api, options, remote_rounds, forgetful, peer):
     app.train()(lambda message, context: None)
     app.evaluate()(lambda message, context: None)
     grid = Federation(app, NODES)
+    if cap:
+        next(iter(grid.contexts.values())).node_config["fedcomp-max-upload-bytes"] = cap
     random.seed(0)
     if api == "message":
         run = FedAvg() if options is None else fedcomp.CompressedStrategy(FedAvg(), **options)

@@ -74,7 +74,7 @@ def assert_trained(trace, plain, name):
             for pair in zip(ours, first, strict=True):
                 assert_identical(*pair)
     assert len(trace["received"][0]) == fleet.ROUNDS
-    (weight, _, variance, count), wanted = trace["models"][-1], plain[-1]
+    (weight, _, variance, count, *_), wanted = trace["models"][-1], plain[-1]
     moved, expected = (x - fleet.start()[0] for x in (weight, wanted[0]))
     assert np.vdot(moved, expected) / np.vdot(expected, expected) == pytest.approx(1, abs=0.1)
     assert relative_error(moved, expected) < {"lossless": 1e-9, "max": 4, "secagg": 4}.get(
@@ -82,7 +82,7 @@ def assert_trained(trace, plain, name):
     )
     np.testing.assert_allclose(variance, wanted[2], rtol=0.1)
     assert count == pytest.approx(fleet.ROUNDS)
-    assert trace["ratio"] > (1.5 if name == "lossless" else 3)
+    assert trace["ratio"] > (1.5 if name == "lossless" else 2.5)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -101,3 +101,23 @@ def test_a_released_server_with_todays_clients_and_one_that_is_upgraded(released
 
 def test_a_client_that_is_rolled_back_to_a_release_carries_on(released, plain):
     assert_trained(fleet.run_server("message", {}, {0: LATE}, (), released), plain, "balanced")
+
+
+@pytest.mark.parametrize("name", ["balanced", "max", "legacy"])
+def test_released_clients_are_asked_for_what_the_roles_need(released, plain, name):
+    trace = fleet.run_server(*RUNS[name], dict.fromkeys(range(fleet.NODES), ALWAYS), (), released)
+    assert_trained(trace, plain, name)
+    *_, moment, uneven = trace["models"][-1]
+    np.testing.assert_allclose(moment, plain[-1][4], atol=1e-7)
+    np.testing.assert_allclose(uneven / fleet.ROWS, plain[-1][5] / fleet.ROWS, atol=1e-4)
+    np.testing.assert_allclose(
+        trace["received"][0][-1][5] / fleet.ROWS, plain[-2][5] / fleet.ROWS, atol=1.5
+    )
+    assert len(trace["payloads"][0][-2]) < 90 * 120, "the plain weight should be rounded"
+
+
+@pytest.mark.parametrize("api", ["message", "legacy"])
+def test_a_released_client_with_a_cap_of_its_own_still_takes_part(released, api, caplog):
+    trace = fleet.run_server(api, {}, {0: ALWAYS}, (), released, cap=4000)
+    assert len(trace["errors"]) == caplog.text.count("upgrade it") == 1
+    assert len(trace["received"][0]) == fleet.ROUNDS

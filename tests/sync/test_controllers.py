@@ -2,22 +2,27 @@
 
 import pytest
 
+from fedcomp._rate.noise import NoiseMeter
 from fedcomp._rate.presets import BALANCED, MAX, PresetController
 from fedcomp._rate.ratio import RatioController
-from fedcomp._rate.statistics import DownloadStats, RoundStats, UpdateStats
+from fedcomp._rate.statistics import DownloadStats, NoiseCost, RoundStats, UpdateStats
 from fedcomp._rate.traffic import Traffic
 
 VALUES = 10**6
+FREE = NoiseCost(stiffness=0, signal=1e-7)
 
 
 def tensor(update=1e-3, weight=0.1, values=VALUES):
-    return UpdateStats(values, weight * values, update * values, update * values)
+    energy = 2 * update**2
+    return UpdateStats(values, 10, weight, 2 * weight**2, update, energy, energy, energy / 4)
 
 
-def plan_after(rounds=5, cohort=10, preset=BALANCED, downloads=(), **tensors):
+def plan_after(rounds=5, cohort=10, preset=BALANCED, downloads=(), cost=FREE, drawn=(), **tensors):
     controller = PresetController(preset)
     for _ in range(rounds):
-        controller.observe(RoundStats(cohort, tensors or {"w": tensor()}, downloads))
+        controller.observe(
+            RoundStats(cohort, tensors or {"w": tensor()}, downloads, (), {"w": cost}, drawn)
+        )
     return controller.plan()
 
 
@@ -38,7 +43,37 @@ def test_a_model_that_moves_fast_for_its_size_needs_more_at_any_scale():
 
 
 def test_a_few_statistics_that_move_far_do_not_set_the_rate():
-    assert plan_after(w=tensor(), mean=tensor(update=50, values=99)) == plan_after()
+    assert plan_after(w=tensor(), mean=tensor(update=50, values=99)).uplink == plan_after().uplink
+
+
+def test_only_a_tensor_whose_undone_share_is_too_high_is_refined_and_then_to_the_limit():
+    assert not plan_after().noise_limits
+    stiff = NoiseCost(stiffness=0.02, signal=1e-7)
+    plan = plan_after(cost=stiff, w=tensor(), other=tensor())
+    assert list(plan.noise_limits) == ["w"]
+    noise = plan.noise_limits["w"] * tensor().energy / 10
+    assert stiff.undone_share(noise) == pytest.approx(BALANCED.uplink_share)
+    error = plan.downlink.tensors["w"].error
+    assert stiff.undone_share(error**2) == pytest.approx(BALANCED.downlink_share)
+    assert plan_after(cost=stiff, drawn=["w"]).noise_limits["w"] > 2 * plan.noise_limits["w"]
+
+
+def test_a_run_that_has_converged_is_exact():
+    plan = plan_after(cost=NoiseCost(stiffness=0.5, signal=0))
+    assert plan.noise_limits["w"] == plan.downlink.tensors["w"].error == 0
+
+
+def test_stiffness_counts_once_it_stands_out_and_lasts_until_it_is_ruled_out():
+    meter = NoiseMeter()
+
+    def after(rounds, stiffness, error):
+        stats = tensor()._replace(stiffness=stiffness, stiffness_variance=error**2)
+        return [meter.update({"w": stats})["w"].stiffness for _ in range(rounds)][-1]
+
+    assert after(1, 0.01, error=0.005) == 0
+    assert after(9, 0.01, error=0.005) == pytest.approx(0.01)
+    assert after(100, -3, error=10) == pytest.approx(0.01, rel=0.1)
+    assert after(30, 0, error=0.001) < 0.001
 
 
 def test_stale_clients_get_coarser_steps():

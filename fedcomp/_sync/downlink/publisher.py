@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -39,6 +39,25 @@ _STILL_UNTIL_FROZEN = 2
 _FARTHEST = 1 / 8
 
 
+@dataclass
+class Replied:
+    """By tensor: its role in the latest replies, its type there, and if it was ever an integer.
+
+    Strategies widen types as they average, so the model itself does not show these.
+    """
+
+    roles: dict[str, Role] = field(default_factory=dict)
+    dtypes: dict[str, DType] = field(default_factory=dict)
+    integers: set[str] = field(default_factory=set)
+
+    def note(self, layout: Layout) -> None:
+        self.note_integers(layout)
+        self.dtypes |= {name: dtype for name, (dtype, _) in layout.items()}
+
+    def note_integers(self, layout: Layout) -> None:
+        self.integers.update(name for name in layout if layout[name].dtype.kind in "biu")
+
+
 class Publisher:
     """Tensors lie on lattices, unless there is a compressor.
 
@@ -50,8 +69,8 @@ class Publisher:
     ----------
     origin
         The first model, if clients may have it too. Clearing this frees it.
-    reply_roles
-        The role that each tensor had in the latest replies.
+    replied
+        What clients' replies have shown.
     """
 
     def __init__(
@@ -61,16 +80,9 @@ class Publisher:
         self._seed, self._finds_roles = seed, finds_roles
         self.last: Publication | None = None
         self.origin: dict[str, FromPretrained] = {}
-        self.reply_roles: dict[str, Role] = {}
+        self.replied = Replied()
         self._contents: dict[str, Content] = {}
         self._still_for: Counter[str] = Counter()
-        self._integer_names: set[str] = set()
-        self._reply_types: dict[str, DType] = {}
-
-    def note_replied(self, layout: Layout) -> None:
-        """Remember the types that clients use, since strategies widen them as they average."""
-        self._note_integers(layout)
-        self._reply_types |= {name: dtype for name, (dtype, _) in layout.items()}
 
     def publish(
         self,
@@ -89,7 +101,7 @@ class Publisher:
         if last and same_model(model, last.exact):
             return last
         layout = {name: TensorSpec.of(x) for name, x in model.items()}
-        self._note_integers(layout)
+        self.replied.note_integers(layout)
         earlier = last.version if last else {}
         old = {name: t for name, t in earlier.items() if layout.get(name) == t.tensor_spec}
         ties = batches.find_ties(model, self._method_for)
@@ -97,8 +109,8 @@ class Publisher:
         size = sum(x.nbytes for x in model.values())
         if target.tensors is not None and size <= tensor_roles.TINY_RECORD_BYTES:
             exact = model
-        discrete = (name for name, role in self.reply_roles.items() if role is Role.DISCRETE)
-        forced = {ties.get(name, name) for name in (*self._integer_names, *discrete, *exact)}
+        discrete = (name for name, role in self.replied.roles.items() if role is Role.DISCRETE)
+        forced = {ties.get(name, name) for name in (*self.replied.integers, *discrete, *exact)}
         forced |= {name for name, x in distinct.items() if self._method_for(name, x.shape) == RAW}
         new, changes = self._advance(distinct, old, forced, target, per_client_models)
         for name, first in ties.items():
@@ -123,9 +135,6 @@ class Publisher:
             {t.digest: coded[t.digest] for t in version.values() if t.digest in coded},
         )
         return self.last
-
-    def _note_integers(self, layout: Layout) -> None:
-        self._integer_names.update(name for name in layout if layout[name].dtype.kind in "biu")
 
     def _remember_origin(self, model: Mapping[str, Array]) -> None:
         floats = {name: x for name, x in model.items() if not tensor_roles.must_be_exact(x)}
@@ -206,13 +215,13 @@ class Publisher:
             before, known = self.last.exact.get(name) if self.last else None, earlier.get(name)
             if before is None or before.shape != x.shape or not tensors.can_round(before):
                 self._contents[name], self._still_for[name] = tensor_roles.content_of(x), 0
-            elif tensor_roles.barely_differs(x, before, self._reply_types.get(name)):
+            elif tensor_roles.barely_differs(x, before, self.replied.dtypes.get(name)):
                 is_known = known and known.role is not Role.REPLACED
                 self._contents[name] = known if known and is_known else tensor_roles.content_of(x)
                 self._still_for[name] += 1
             else:
                 content = tensor_roles.content_of(x, known.scales if known else None)
-                is_replaced = self.reply_roles.get(name) is Role.REPLACED
+                is_replaced = self.replied.roles.get(name) is Role.REPLACED
                 if content.role is not Role.DISCRETE and (
                     is_replaced or tensor_roles.was_replaced(x, before)
                 ):
@@ -227,7 +236,7 @@ class Publisher:
         is_frozen, content = self._still_for[name] >= _STILL_UNTIL_FROZEN, self._contents[name]
         step = held.lattice.step if isinstance(held.lattice, Uniform) else 0
         is_coarse = content.role.is_weight and step > 2 * FIRST_STEP * content.magnitude
-        return not (is_frozen and is_coarse) and still_fits(held, x, self._reply_types.get(name))
+        return not (is_frozen and is_coarse) and still_fits(held, x, self.replied.dtypes.get(name))
 
     def _gap(self, x: Array, held: LatticeTensor, content: Content) -> Array | None:
         """Return what a compressor should send of this tensor, if it is one for a compressor."""

@@ -24,7 +24,7 @@ _LIKE_SCALE = 1 / 2, 16
 # Movement beyond this multiple of the clients' updates is not training, so it earns no coarseness.
 _LONGEST_STRIDE = 16
 # A tensor that does not share the step gets at most this multiple of its own movement.
-_RESOLVED = 2
+_RESOLVED = 4
 # Where nothing has been measured, a step is at most these shares of the movement and of the values.
 _BLIND_STEP = 1 / 2, 1 / 16
 

@@ -45,6 +45,8 @@ from .steps import Update, share_step
 _REPLACED_BITS = 4
 # The bits kept of each value: to a sixty-fourth of it, or to an eighth in a bias or its like.
 _VALUE_BITS, _SHORT_VALUE_BITS = 6, 3
+# Biases and the like are paid for out of the weights' rate, up to this share of it.
+_SHARE_FOR_OTHERS = 1 / 8
 # A shared step cannot reach less noise than this in float32.
 _LEAST_NOISE = 2.0**-28
 
@@ -214,7 +216,12 @@ class _Writer:
         if self._guide.protection and rates:
             shared = {name: updates[name] for name in rates if name not in self._as_values}
             multiples, limits = share_step(shared, max(rates.values()) * context.squeeze)
-            context = replace(context, step_scales=multiples, step_limits=limits)
+            allowed = (
+                max(rates.values()) * sum(tensors.size_of(u.values) for u in shared.values()) / 8
+            )
+            spent = sum(map(packed_length, self.fields.values()))
+            overhead = int(min(spent, _SHARE_FOR_OTHERS * allowed))
+            context = replace(context, step_scales=multiples, step_limits=limits, overhead=overhead)
         lossy = {name: update.values for name, update in updates.items()}
         for name, encoded in self._uplink.compress_model(lossy, context).items():
             self.fields[name] = self._field(name, encoded)

@@ -1,0 +1,125 @@
+"""Tiny records, models that share a record's name, and replies that bypass the mod's upload."""
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+import fedcomp
+from fedcomp._flower.records import to_record
+from fedcomp.testing import Federation
+from helpers import assert_same_model, normal, relative_error
+from lab import Lab, drift, exchange, small_model
+
+WEIGHT = "layer.weight"
+
+
+@pytest.mark.parametrize("preset", ["balanced", "max"])
+def test_a_tiny_record_is_exact(preset):
+    start = {"w": normal(30, 30), "b": normal(30, seed=1)}
+    ours, plain = Lab(nodes=2), Lab(nodes=2)
+    assert_same_model(ours.run(start, 4, preset=preset), plain.run(start, 4, plain=True))
+    assert_same_model(ours.seen[0][-1], plain.seen[0][-1])
+
+
+def test_a_reply_may_put_another_layer_in_the_same_position():
+    model = {"0": normal(80, 80), "1": normal(80, 80, seed=1, scale=0.01)}
+    lab = Lab(lambda sent, *_: {"0": sent["1"], "1": sent["0"]})
+    reply = exchange(lab.grid(preset="max"), model, [0])[0]
+    for name in reply:
+        np.testing.assert_allclose(reply[name], lab.replied[0][0][name], rtol=1 / 32)
+
+
+def test_a_layer_that_is_frozen_late_is_then_sent_finely():
+    def train(model, client, call):
+        return drift(model, client, call) | ({"late": model["late"]} if call > 3 else {})
+
+    lab = Lab(train)
+    lab.run({**small_model(), "late": normal(200, 250, seed=5, scale=0.1)}, 8, preset="max")
+    gaps = [relative_error(lab.seen[0][i]["late"], lab.models[i]["late"]) for i in (3, 7)]
+    assert gaps[1] < 1e-4 < 0.01 < gaps[0]
+
+
+def interleave(count, nodes_of, *, apart=1.0, rounds=6, key_of=lambda i: "arrays"):
+    """Train several models in turn. Return their errors as received, by round, and the bytes."""
+    models = [
+        normal(90, 90, scale=0.1) + normal(90, 90, seed=1 + i, scale=0.1 * apart)
+        for i in range(count)
+    ]
+    app, errors = ClientApp(mods=[fedcomp.compression_mod]), []
+    for i in range(count):
+
+        @app.train(f"m{i}")
+        def _(message, context, i=i):
+            (w,) = message.content[key_of(i)].to_numpy_ndarrays()
+            errors.append(relative_error(w, models[i]) ** 0.5)
+            w += normal(90, 90, seed=len(errors), scale=0.001)
+            return Message(RecordDict({key_of(i): ArrayRecord([w])}), reply_to=message)
+
+    grid = fedcomp.CompressedGrid(Federation(app, max(count, 2)))
+    for _ in range(rounds):
+        for i in range(count):
+            content = RecordDict({key_of(i): ArrayRecord([models[i]])})
+            replies = grid.send_and_receive(
+                Message(content, 101 + n, f"train.m{i}") for n in nodes_of(i)
+            )
+            models[i] = np.mean([r.content[key_of(i)].to_numpy_ndarrays()[0] for r in replies], 0)
+    return np.reshape(errors, (rounds, -1)), grid.traffic.bytes_down
+
+
+@pytest.mark.parametrize("nodes_of", [lambda i: [0, 1], lambda i: [i]], ids=["actions", "clusters"])
+@pytest.mark.parametrize("apart", [1, 0.1])
+def test_models_under_one_name_arrive_as_they_do_under_their_own(nodes_of, apart):
+    shared, own = (
+        interleave(3, nodes_of, apart=apart, key_of=key) for key in (lambda i: "arrays", str)
+    )
+    assert shared[0][2:].max() < 2 * own[0].max()
+    assert shared[0].max() < 0.04
+    assert shared[1] < 1.6 * own[1]
+
+
+def test_more_models_than_a_client_has_slots_for_still_arrive_finely():
+    assert interleave(11, lambda i: [0], rounds=3)[0].max() < 0.015
+
+
+@pytest.mark.parametrize("preset", ["balanced", "max"])
+def test_rounding_does_not_build_up_when_replies_bypass_the_upload(preset):
+    """Two records under new names answer nothing that was sent, so they travel as they are."""
+    start = small_model()[WEIGHT]
+    pace = np.where(normal(200, 250, seed=1) > 0, 1e-3, 1e-5).astype(np.float32)
+    app = ClientApp(mods=[fedcomp.compression_mod])
+
+    @app.train()
+    def train(message, context):
+        trained = to_record({WEIGHT: message.content["arrays"][WEIGHT].numpy() + pace})
+        return Message(RecordDict({"mine": trained, "more": ArrayRecord([pace])}), reply_to=message)
+
+    grid, model = fedcomp.CompressedGrid(Federation(app, 1), preset=preset), start
+    for _ in range(40):
+        (reply,) = grid.send_and_receive(
+            [Message(RecordDict({"arrays": to_record({WEIGHT: model})}), 101, "train")]
+        )
+        model = reply.content["mine"][WEIGHT].numpy()
+    assert np.mean((model - start)[pace < 1e-4]) == pytest.approx(40e-5, rel=0.05)
+    assert abs(model - start - 40 * pace).max() < 1e-3
+
+
+def test_a_stored_model_keeps_its_small_values(command, tmp_path):
+    model = {
+        "weight": normal(200, 300) * np.exp(normal(300, scale=4)),
+        "var": np.exp(normal(9000, scale=9)),
+        "table": np.where(normal(80, 80) > 0, normal(80, 80, seed=1), -1e9).astype(np.float32),
+        "plain": normal(300, 300, seed=2),
+    }
+    np.savez(tmp_path / "model.npz", **model)
+    said = command("encode", tmp_path / "model.npz", tmp_path / "model.fc").out
+    command("decode", tmp_path / "model.fc", tmp_path / "back.npz")
+    back = np.load(tmp_path / "back.npz")
+    for name in "var", "table":
+        np.testing.assert_allclose(back[name], model[name], rtol=1 / 64)
+    for column, wanted in zip(back["weight"].T, model["weight"].T, strict=True):
+        assert relative_error(column, wanted) < 1e-3
+    errors = {name: relative_error(back[name], x) for name, x in model.items()}
+    worst = max(errors, key=errors.get)
+    assert f"The worst tensor is {worst!r}, with error {errors[worst]:.2g}" in said
+    assert (tmp_path / "model.fc").stat().st_size < sum(x.nbytes for x in model.values()) / 3.3
