@@ -16,9 +16,9 @@ MIN_BYTES = 512
 
 
 class TensorLimits(NamedTuple):
-    """For a tensor that clients train: the size of their updates, and the error it can bear."""
+    """For a tensor that clients train: how far a round can move it, and the error it can bear."""
 
-    update: float
+    stride: float
     error: float
 
 

@@ -10,8 +10,6 @@ _MEMORY = 0.9  # The weight of earlier rounds in the stiffness.
 _STANDARD_ERRORS = 4
 # The signal is a difference of two noisy figures, so it is taken as at least this share of noise.
 _LEAST_SIGNAL = 1 / 50
-# Momentum and adaptive steps turn a strategy away from the mean update by up to this much.
-_USUAL_COSINE = 1 / 8
 _SIGNAL_RISE = 0.3
 
 
@@ -40,7 +38,7 @@ class _Stiffness:
             self.known = min(mean, 1)
         elif self.known:
             # A fine downlink is a weak probe, so the last value stands until it is ruled out.
-            self.known = min(self.known, self.at_most)
+            self.known = min(self.known, max(mean, 0) + _STANDARD_ERRORS * error)
 
 
 class NoiseMeter:
@@ -67,9 +65,7 @@ class NoiseMeter:
     def _signal(self, name: str, stats: UpdateStats) -> float:
         """A running mean, which keeps up when a run converges and the signal falls fast."""
         noise = stats.noise / stats.replies
-        # Where replies are weighted, their plain mean need not vanish at the optimum.
-        followed = min(stats.followed / _USUAL_COSINE, 1)
-        signal = max((stats.aggregate - noise) * followed, _LEAST_SIGNAL * noise)
+        signal = max(stats.aggregate - noise, _LEAST_SIGNAL * noise)
         before = self._signals.get(name, signal)
         self._signals[name] = min(before + _SIGNAL_RISE * (signal - before), 2 * signal)
         return self._signals[name]

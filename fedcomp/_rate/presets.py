@@ -25,6 +25,8 @@ _ONE_TENSOR = 2.8
 _AVERAGE_STIFFNESS, _AVERAGE_CHANGE = 0.05, 1 / 16
 # It is replaced over a few rounds, so its error may have only this share of its variance.
 _AVERAGE_ERROR = 2**-14
+# A strategy that follows the updates moves by up to this multiple of one.
+_LONGEST_STRIDE = 16
 # The noise, over its update's energy, of a tensor that is sent value by value.
 _FINE = 0.1
 
@@ -111,7 +113,7 @@ class PresetController(RateController):
         bits = max(needed, _LEAST_SHARE_OF_DOWNLINK * self._download_bits)
         limits = {
             name: TensorLimits(
-                math.sqrt(stats.energy),
+                math.sqrt(stats.energy) * (_LONGEST_STRIDE if stats.is_followed else 1),
                 math.sqrt(_bearable(stats, cost, preset.downlink_share)),
             )
             for name, (stats, cost) in self._latest.items()

@@ -21,15 +21,15 @@ class UpdateStats(NamedTuple):
     energy, noise
         The square of a client's update, and the variance that compression added to it.
     aggregate
-        The square of the mean of the updates, as they were decoded.
-    followed
-        The squared cosine between that mean and the way that the server's tensor then moved.
+        The square of the mean of the decoded updates, less any part that the strategy ignores.
     error
         The square of the published tensor's rounding error.
     stiffness, stiffness_variance
         This round's estimate of the share of that error which training undoes, and its variance.
     is_weight, is_replaced
         Whether the clients rounded it to a shared step, and whether they computed it afresh.
+    is_followed
+        Whether the server's tensor then moved in a way that is related to the updates.
     """
 
     values: int
@@ -40,12 +40,12 @@ class UpdateStats(NamedTuple):
     energy: float
     noise: float
     aggregate: float
-    followed: float = 1
     error: float = 0
     stiffness: float = 0
     stiffness_variance: float = float("inf")
     is_weight: bool = True
     is_replaced: bool = False
+    is_followed: bool = True
 
 
 class NoiseCost(NamedTuple):

@@ -48,11 +48,11 @@ class Channel:
             _NEARER * _distance(sketch, old) < distances[slot] for old in self._earlier
         )
         if has_returned and len(self.lineages) < MOST_SLOTS:
-            self.lineages.append(self._new_lineage(len(self.lineages)))
-            self.lineages[-1].publisher.replied = copy.deepcopy(
-                self.lineages[slot].publisher.replied
-            )
-            return self.lineages[-1], False
+            old, new = self.lineages[slot], self._new_lineage(len(self.lineages))
+            self.lineages[0].publisher.forget_movement()
+            new.publisher.replied = copy.deepcopy(old.publisher.replied)
+            self.lineages.append(new)
+            return new, False
         self._earlier.append(latest[slot])
         return self.lineages[slot], has_returned
 

@@ -145,8 +145,8 @@ def test_off_sends_what_flower_sends_and_counts_it():
 @pytest.mark.parametrize("preset", ["off", "balanced"])
 def test_the_plain_figures_of_a_secure_run_are_those_of_stock_secagg(preset):
     plain, lab = SecureLab(mods=[secaggplus_mod]), SecureLab()
-    plain.serve(stock(), 2)
-    lab.serve(workflow := fedcomp.CompressedSecAgg(stock(), preset=preset), 2)
+    plain.serve(stock(), 1)  # It then turns the model into float64, which is not counted.
+    lab.serve(workflow := fedcomp.CompressedSecAgg(stock(), preset=preset), 1)
     assert workflow.traffic.plain_up == pytest.approx(plain.federation.bytes_up, rel=0.02)
     assert workflow.traffic.plain_down == pytest.approx(plain.federation.bytes_down, rel=0.03)
     assert (workflow.traffic.saving == 1) == (preset == "off")

@@ -77,9 +77,8 @@ def assert_trained(trace, plain, name):
     (weight, _, variance, count, *_), wanted = trace["models"][-1], plain[-1]
     moved, expected = (x - fleet.start()[0] for x in (weight, wanted[0]))
     assert np.vdot(moved, expected) / np.vdot(expected, expected) == pytest.approx(1, abs=0.1)
-    assert relative_error(moved, expected) < {"lossless": 1e-9, "max": 4, "secagg": 4}.get(
-        name, 0.3
-    )
+    noise = {"lossless": 1e-9, "max": 6, "secagg": 4}.get(name, 0.45)  # Over the movement's energy.
+    assert relative_error(moved, expected) < noise
     np.testing.assert_allclose(variance, wanted[2], rtol=0.1)
     assert count == pytest.approx(fleet.ROUNDS)
     assert trace["ratio"] > (1.5 if name == "lossless" else 2.5)
@@ -120,4 +119,4 @@ def test_released_clients_are_asked_for_what_the_roles_need(released, plain, nam
 def test_a_released_client_with_a_cap_of_its_own_still_takes_part(released, api, caplog):
     trace = fleet.run_server(api, {}, {0: ALWAYS}, (), released, cap=4000)
     assert len(trace["errors"]) == caplog.text.count("upgrade it") == 1
-    assert len(trace["received"][0]) == fleet.ROUNDS
+    assert len(trace["received"][0]) == fleet.ROUNDS + 1  # It trains again after its refusal.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from flwr.serverapp.strategy import FedAvg
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from fedcomp._arrays.lines import is_vector, matrix_shape
@@ -320,7 +320,7 @@ TENSORS = st.tuples(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@settings(derandomize=True, deadline=None, max_examples=60, database=None, phases=[Phase.generate])
 @given(
     st.lists(TENSORS, min_size=1, max_size=5),
     st.sampled_from(NAMES),
@@ -330,6 +330,13 @@ TENSORS = st.tuples(
 def test_any_record_keeps_its_promises(tensors, names, preset, seed):
     rng = np.random.default_rng(seed)
     check([kind(rng, *rest) for kind, *rest in tensors], names, preset)
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(Slow, (40, 60)), (OneLargeRow, (400, 3))])
+def test_a_fast_tensor_does_not_coarsen_the_downlink_of_the_rest(kind, shape):
+    rng = np.random.default_rng(83)
+    others = [Kind(rng, (40, 60), scale, np.float32) for scale in (1e-9, 1e-3)]
+    check([*others, kind(rng, shape, 1e-9, np.float32)], NAMES[0], "max")
 
 
 @pytest.mark.parametrize("preset", ["balanced", "max"])

@@ -41,7 +41,7 @@ def test_a_layer_that_is_frozen_late_is_then_sent_finely():
 
 
 def interleave(count, nodes_of, *, apart=1.0, rounds=6, key_of=lambda i: "arrays"):
-    """Train several models in turn. Return their errors as received, by round, and the bytes."""
+    """Train several models in turn. Return their errors as received, by round, and late bytes."""
     models = [
         normal(90, 90, scale=0.1) + normal(90, 90, seed=1 + i, scale=0.1 * apart)
         for i in range(count)
@@ -53,18 +53,19 @@ def interleave(count, nodes_of, *, apart=1.0, rounds=6, key_of=lambda i: "arrays
         def _(message, context, i=i):
             (w,) = message.content[key_of(i)].to_numpy_ndarrays()
             errors.append(relative_error(w, models[i]) ** 0.5)
-            w += normal(90, 90, seed=len(errors), scale=0.001)
+            w += normal(90, 90, seed=100 + len(errors), scale=0.001)
             return Message(RecordDict({key_of(i): ArrayRecord([w])}), reply_to=message)
 
     grid = fedcomp.CompressedGrid(Federation(app, max(count, 2)))
     for _ in range(rounds):
+        before = grid.traffic.bytes_down
         for i in range(count):
             content = RecordDict({key_of(i): ArrayRecord([models[i]])})
             replies = grid.send_and_receive(
                 Message(content, 101 + n, f"train.m{i}") for n in nodes_of(i)
             )
             models[i] = np.mean([r.content[key_of(i)].to_numpy_ndarrays()[0] for r in replies], 0)
-    return np.reshape(errors, (rounds, -1)), grid.traffic.bytes_down
+    return np.reshape(errors, (rounds, -1)), grid.traffic.bytes_down - before
 
 
 @pytest.mark.parametrize("nodes_of", [lambda i: [0, 1], lambda i: [i]], ids=["actions", "clusters"])

@@ -72,7 +72,7 @@ def test_stiffness_counts_once_it_stands_out_and_lasts_until_it_is_ruled_out():
 
     assert after(1, 0.01, error=0.005) == 0
     assert after(9, 0.01, error=0.005) == pytest.approx(0.01)
-    assert after(100, -3, error=10) == pytest.approx(0.01, rel=0.1)
+    assert after(100, 0, error=10) == pytest.approx(0.01, rel=0.1)
     assert after(30, 0, error=0.001) < 0.001
 
 

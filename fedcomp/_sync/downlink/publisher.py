@@ -136,6 +136,10 @@ class Publisher:
         )
         return self.last
 
+    def forget_movement(self) -> None:
+        """Choose the next steps afresh, since earlier jumps were to other models."""
+        self._policy = StepPolicy()
+
     def _remember_origin(self, model: Mapping[str, Array]) -> None:
         floats = {name: x for name, x in model.items() if not tensor_roles.must_be_exact(x)}
         size = sum(x.size for x in floats.values())

@@ -21,8 +21,8 @@ _ROUGH_SHARE = 0.87
 _MEMORY = 0.75  # The weight of earlier rounds in the ideal step.
 # Tensors that move between these multiples of the median tensor's movement share its step.
 _LIKE_SCALE = 1 / 2, 16
-# Movement beyond this multiple of the clients' updates is not training, so it earns no coarseness.
-_LONGEST_STRIDE = 16
+# Tensors that move more than the first multiple may coarsen it by no more than the second.
+_FAST, _MOST_COARSENING = 4, 3
 # A tensor that does not share the step gets at most this multiple of its own movement.
 _RESOLVED = 4
 # Where nothing has been measured, a step is at most these shares of the movement and of the values.
@@ -67,15 +67,19 @@ class StepPolicy:
         sizes = {
             name: move.size * self._trained_share(name, move) for name, (_, move) in weights.items()
         }
-        median, magnitudes = steps.weighted_median(list(sizes.values()), counts), []
+        median, magnitudes = steps.weighted_median(list(sizes.values()), counts), {}
         for name, (count, move) in weights.items():
             ratio = sizes[name] / median
             scale = ratio / min(max(ratio, _LIKE_SCALE[0]), _LIKE_SCALE[1])
             self._shares[name] = scale * _fineness(count, max(counts))
-            magnitudes.append(move.sample * (sizes[name] / move.size / self._shares[name]))
-        if (sample := np.concatenate(magnitudes)).any():
+            magnitudes[name] = move.sample * (sizes[name] / move.size / self._shares[name])
+        if (sample := np.concatenate(list(magnitudes.values()))).any():
             bits = max(target.bits, 8 * target.min_bytes / sum(counts))
-            step = steps.step_for_bits(sample, bits) * target.stretch
+            step = steps.step_for_bits(sample, bits)
+            slow = np.concatenate([x for n, x in magnitudes.items() if sizes[n] <= _FAST * median])
+            if len(slow) < len(sample) and slow.any():
+                step = min(step, _MOST_COARSENING * steps.step_for_bits(slow, bits))
+            step *= target.stretch
             is_first = math.isinf(self._ideal)
             self._ideal = step if is_first else self._ideal**_MEMORY * step ** (1 - _MEMORY)
 
@@ -94,10 +98,10 @@ class StepPolicy:
         if content.scales:
             bearable *= move.size / move.rms if move.rms else 1
         coarsest = FIRST_STEP if content.role is Role.SHORT else target.coarsest
-        step = min(self._ideal * self._shares.get(name, math.inf), bearable)
-        step = min(
-            step, content.magnitude * (min(coarsest, 1 / 4) if content.is_sparse else coarsest)
-        )
+        if content.is_sparse or content.scales:  # A few values may carry most of such a tensor.
+            coarsest = min(coarsest, 1 / 4)
+        shared = self._ideal * self._shares.get(name, math.inf)
+        step = min(shared, bearable, coarsest * content.magnitude)
         if content.role is Role.SHORT and move.size:
             step = min(step, _RESOLVED * move.size)
         if target.tensors is not None and not limits:
@@ -125,9 +129,9 @@ class StepPolicy:
         return (self._target.tensors or {}).get(name)
 
     def _trained_share(self, name: str, move: Movement) -> float:
+        """Movement that training does not explain earns no coarseness."""
         limits = self._limits(name)
-        is_known = limits and limits.update and move.rms
-        return min(_LONGEST_STRIDE * limits.update / move.rms, 1) if limits and is_known else 1
+        return min(limits.stride / move.rms, 1) if limits and limits.stride and move.rms else 1
 
 
 def _fineness(size: int, largest: int) -> float:

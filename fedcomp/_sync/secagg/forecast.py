@@ -93,6 +93,8 @@ class Forecast:
             elif role in (Role.REPLACED, Role.DISCRETE):
                 role = Role.MIXED
             lineage.sampler.add(name, x, sent.exact, sent.version, role, gain - 1)
+        if summable(plan.uplink).k:
+            lineage.sampler.forget_last_round()
         lineage.close_round({})
         self._stiffness = {
             n: c.stiffness for n, c in lineage.costs.items() if n not in self._replaced

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,10 @@ _MOST_VALUES, _FEWEST_OF_A_TENSOR = 2**22, 2**14
 # Fewer values than this that carry a rounding error say nothing of stiffness.
 _FEWEST_PROBES = 32
 _LEAST_ENERGY = 2.0**-200  # Below this, float32 could not scale an error up.
+_ONLY_ROUNDING = 1e-6  # So little of an error is left by float32 when all of it is projected out.
+# Momentum and adaptive steps turn a strategy away from the mean update, to this squared cosine.
+_USUALLY_FOLLOWED = 1 / 8
+_CHANCE = 9  # Unrelated vectors have a squared cosine of up to this over their length.
 
 
 @dataclass
@@ -37,14 +42,21 @@ class _Tally:
     roles: Counter[Role] = field(default_factory=Counter)
 
 
+class _Round(NamedTuple):
+    """A tensor's rounding error, its mean update, and how the strategy then moved it."""
+
+    error: Array
+    mean: Array
+    move: Array | None
+
+
 class UpdateSampler:
     """Keeps a tally for each tensor of each model that is answered in a round."""
 
     def __init__(self) -> None:
         # By the identity of a version, which is kept so that no other can take that identity.
         self._models: dict[int, tuple[Version, dict[str, _Tally]]] = {}
-        # Each tensor's rounding error and mean update in the round before.
-        self._earlier: dict[str, tuple[Array, Array]] = {}
+        self._earlier: dict[str, _Round] = {}
 
     def add(
         self,
@@ -73,6 +85,10 @@ class UpdateSampler:
             tally.noise += noise * energy
             tally.roles[role] += 1
 
+    def forget_last_round(self) -> None:
+        """For a round that updates other values than the last one did, so cannot be compared."""
+        self._earlier.clear()
+
     def drain(self, after: Mapping[str, Array]) -> dict[str, tuple[Role, UpdateStats]]:
         """Return each tensor's usual role and its statistics, and start afresh.
 
@@ -94,16 +110,12 @@ class UpdateSampler:
         replies, size = tally.roles.total(), len(tally.error)
         # In a tie, the role that is listed last protects the most.
         role = max(reversed(Role), key=tally.roles.__getitem__)
-        mean, followed = tally.total / np.float32(replies), 1.0
-        if (
-            after is not None
-            and len(after.reshape(-1)[:: tally.stride]) == size
-            and tensors.can_round(after)
-        ):
+        mean, move = tally.total / np.float32(replies), None
+        is_comparable = after is not None and len(after.reshape(-1)[:: tally.stride]) == size
+        if after is not None and is_comparable and tensors.can_round(after):
             move = _difference(after, tally.exact, tally.stride)
-            if norms := _dot(move, move) * _dot(mean, mean):
-                followed = _dot(move, mean) ** 2 / norms
-        earlier, self._earlier[name] = self._earlier.get(name), (tally.error, mean)
+        earlier, self._earlier[name] = self._earlier.get(name), _Round(tally.error, mean, move)
+        earlier = earlier if earlier and len(earlier.mean) == size else None
         stiffness, variance = _stiffness(tally.error, mean, earlier)
         return role, UpdateStats(
             values=size,
@@ -113,13 +125,13 @@ class UpdateSampler:
             update=tally.mass / replies / size,
             energy=tally.energy / replies / size,
             noise=tally.noise / replies / size,
-            aggregate=_dot(mean, mean) / size,
-            followed=1 if role is Role.REPLACED else followed,
+            aggregate=_aggregate(mean, None if role is Role.REPLACED else earlier) / size,
             error=_dot(tally.error, tally.error) / size,
             stiffness=stiffness,
             stiffness_variance=variance,
             is_weight=role.is_weight,
             is_replaced=role is Role.REPLACED,
+            is_followed=move is None or _squared_cosine(move, mean) > _CHANCE / size,
         )
 
 
@@ -128,20 +140,38 @@ def measuring_stride(name: str, model: Mapping[str, Array]) -> int:
     return stride_for([x], max(x.size * _MOST_VALUES // total, _FEWEST_OF_A_TENSOR))
 
 
-def _stiffness(
-    error: Array, mean: Array, earlier: tuple[Array, Array] | None
-) -> tuple[float, float]:
-    """Regress the change in the mean update on the change in the rounding error.
+def _aggregate(mean: Array, earlier: _Round | None) -> float:
+    """Return the energy of the mean update, less any lasting part that the strategy ignores.
 
-    Taking changes removes the drift that lasts from round to round. The last update is then
-    projected out of the error's change, which it has partly caused. Returns a variance too.
+    A weighted mean or a median is at rest where the plain mean of the replies is not. What is left
+    of that mean recurs in every round, but is unrelated to how the strategy moved the tensor.
+    """
+    energy = _dot(mean, mean)
+    if not earlier or earlier.move is None or (lasting := _dot(mean, earlier.mean)) <= 0:
+        return energy
+    recurs, followed = (_squared_cosine(mean, x) for x in (earlier.mean, earlier.move))
+    chance = min(_CHANCE / len(mean), recurs / 2)
+    share = max(followed - chance, 0) / (_USUALLY_FOLLOWED * (recurs - chance))
+    change = mean - earlier.mean
+    return energy if share >= 1 else min(_dot(change, change) / 2 + share * lasting, energy)
+
+
+def _squared_cosine(a: Array, b: Array) -> float:
+    norms = _dot(a, a) * _dot(b, b)
+    return _dot(a, b) ** 2 / norms if norms else 0
+
+
+def _stiffness(error: Array, mean: Array, earlier: _Round | None) -> tuple[float, float]:
+    """Regress the mean update on the rounding error. Return the slope, negated, and its variance.
+
+    The last round's error and update are projected out of both. That removes the drift that lasts
+    from round to round, and the part of this error that the last update caused.
     """
     probe, response = error, mean
-    if earlier and len(earlier[0]) == len(error):
-        probe, response = error - earlier[0], mean - earlier[1]
-        if energy := _dot(earlier[1], earlier[1]):
-            probe = probe - np.float32(_dot(probe, earlier[1]) / energy) * earlier[1]
-    if (energy := _dot(probe, probe)) < _LEAST_ENERGY:
+    if earlier:
+        last = _without(earlier.error, earlier.mean)
+        probe, response = (_without(_without(x, earlier.mean), last) for x in (error, mean))
+    if (energy := _dot(probe, probe)) < max(_LEAST_ENERGY, _ONLY_ROUNDING * _dot(error, error)):
         return 0, math.inf
     probe = probe * np.float32(1 / math.sqrt(energy))
     if _dot(squares := probe * probe, squares) > 1 / _FEWEST_PROBES:
@@ -149,6 +179,11 @@ def _stiffness(
     slope = _dot(probe, response)
     residuals = (response - np.float32(slope) * probe) * probe
     return -slope / math.sqrt(energy), _dot(residuals, residuals) / energy
+
+
+def _without(x: Array, direction: Array) -> Array:
+    energy = _dot(direction, direction)
+    return x - np.float32(_dot(x, direction) / energy) * direction if energy > _LEAST_ENERGY else x
 
 
 def _difference(x: Array, sample: Array, stride: int) -> Array:
