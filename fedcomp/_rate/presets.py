@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,18 +18,26 @@ _MOST_BITS = 6
 # When downloads are dear, starving the uplink saves little, and its noise makes them dearer.
 _LEAST_SHARE_OF_DOWNLINK = 0.3
 _MEMORY = 0.9  # The weight of earlier rounds.
-# A weight that started as a random draw bears this many times the uplink noise of a trained one.
-_RANDOM_START_ALLOWANCE = 4
+# A weight that started as a random draw bears up to this many times the noise of a trained one,
+# less as it gets stiffer, and no more than a trained one from the second figure on.
+_RANDOM_START_ALLOWANCE, _STIFF = 10, 0.05
+# The downlink's error does not build up in the server's model, so its allowance goes further.
+_DOWNLINK_ALLOWANCE = 40
 # One tensor may drift this many times as fast as its record.
 _ONE_TENSOR = 2.8
-# A running average, such as momentum, is this stiff and changes by this share of its variance.
-_AVERAGE_STIFFNESS, _AVERAGE_CHANGE = 0.05, 1 / 16
+# A running average, such as momentum, is stiff and changes by this share of its variance.
+_AVERAGE_CHANGE = 1 / 16
 # It is replaced over a few rounds, so its error may have only this share of its variance.
 _AVERAGE_ERROR = 2**-14
 # A strategy that follows the updates moves by up to this multiple of one.
 _LONGEST_STRIDE = 16
 # The noise, over its update's energy, of a tensor that is sent value by value.
 _FINE = 0.1
+
+
+class Shares(NamedTuple):
+    up: float
+    down: float
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,14 @@ class Preset:
 
     def least_bits(self, cohort: int) -> float:
         return max(self.lone_uplink_bits / math.sqrt(cohort), self.least_uplink_bits)
+
+    def shares(self, stiffness: float, *, is_drawn: bool) -> Shares:
+        """Return the undone shares that a tensor may have."""
+        softness = max(_STIFF / max(stiffness, 1e-9), 1) if is_drawn else 1
+        return Shares(
+            self.uplink_share * min(softness, _RANDOM_START_ALLOWANCE),
+            self.downlink_share * min(softness, _DOWNLINK_ALLOWANCE),
+        )
 
 
 BALANCED = Preset(
@@ -114,7 +131,7 @@ class PresetController(RateController):
         limits = {
             name: TensorLimits(
                 math.sqrt(stats.energy) * (_LONGEST_STRIDE if stats.is_followed else 1),
-                math.sqrt(_bearable(stats, cost, preset.downlink_share)),
+                math.sqrt(_bearable(stats, cost, self._shares(name, cost).down)),
             )
             for name, (stats, cost) in self._latest.items()
         }
@@ -136,12 +153,15 @@ class PresetController(RateController):
         """The variance that this round's noise may add to the weights, over their square."""
         return self._preset.drift / (self.rounds + _EARLY_ROUNDS)
 
+    def _shares(self, name: str, cost: NoiseCost) -> Shares:
+        return self._preset.shares(cost.stiffness, is_drawn=name in self._drawn)
+
     def _noise_limits(self, bits: float) -> dict[str, float]:
         """Each limit takes a few bytes of every download, so only those that may bind are kept."""
         usual, limits = nominal_noise(bits), {}
         for name, (stats, cost) in self._latest.items():
             if stats.energy:
-                share = self._preset.uplink_share * allowance(name in self._drawn)
+                share = self._shares(name, cost).up
                 limit = _bearable(stats, cost, share) * self._cohort / stats.energy
                 if limit < 2 * max(stats.noise / stats.energy, usual * stats.is_weight, _FINE):
                     limits[name] = limit
@@ -171,14 +191,9 @@ class PresetController(RateController):
         return min(max(bits_for_noise(noise, self._update), least), _MOST_BITS)
 
 
-def allowance(is_drawn: bool) -> int:
-    """Return the multiple of a preset's uplink share that a tensor bears."""
-    return _RANDOM_START_ALLOWANCE if is_drawn else 1
-
-
 def _bearable(stats: UpdateStats, cost: NoiseCost, share: float) -> float:
     """Return the variance that a tensor may be given, at this undone share."""
-    is_stiff = cost.stiffness >= _AVERAGE_STIFFNESS and not stats.is_replaced
+    is_stiff = cost.stiffness >= _STIFF and not stats.is_replaced
     if is_stiff and stats.energy >= _AVERAGE_CHANGE * stats.spread > 0:
         return min(cost.bearable(share), _AVERAGE_ERROR * stats.spread)
     return cost.bearable(share)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcomp._arrays import tensors
-from fedcomp._rate.presets import MAX, allowance
+from fedcomp._rate.presets import MAX
 from fedcomp._rate.statistics import NoiseCost, UpdateStats
 from fedcomp._rate.steps import stride_for
 
@@ -113,10 +113,10 @@ class Diagnosis:
 
 
 def _is_harmful(stats: UpdateStats, cost: NoiseCost, is_drawn: bool, is_forced: bool) -> bool:
-    noise = stats.noise / stats.replies
+    noise, allowed = stats.noise / stats.replies, MAX.shares(cost.stiffness, is_drawn=is_drawn)
     return (
-        cost.undone_share(noise) > _HARMFUL * allowance(is_drawn) * MAX.uplink_share
-        or cost.undone_share(stats.error) > _HARMFUL_GAP * MAX.downlink_share
+        cost.undone_share(noise) > _HARMFUL * allowed.up
+        or cost.undone_share(stats.error) > _HARMFUL_GAP * allowed.down
         or noise > (_HARMFUL_DRIFT if is_forced else 1) * max(stats.spread, stats.aggregate - noise)
         or stats.noise > _DROWNED * stats.energy
     )

@@ -345,3 +345,10 @@ def test_each_kind_beside_a_larger_weight(kind, preset):
     rng = np.random.default_rng(0)
     kinds = [kind(rng, shape, 0.05, np.float32) for shape in SHAPES[:4]]
     check([*kinds, Kind(rng, (150, 150), 30, np.float32)], NAMES[0], preset)
+
+
+@pytest.mark.parametrize("seed", [0, 3, 7])
+def test_a_few_large_lines_do_not_get_rare_huge_steps(seed):
+    rng = np.random.default_rng(seed)
+    kinds = [Uneven(rng, shape, 0.05, np.float32) for shape in SHAPES[:4]]
+    check([*kinds, Kind(rng, (150, 150), 30, np.float32)], NAMES[0], "max")

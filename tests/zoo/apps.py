@@ -194,3 +194,208 @@ class AdamState(App):
     def loss(self, model):
         x, labels = np.concatenate(self.data), np.concatenate(self.labels)
         return -np.log(softmax(x @ model[0])[labels > 0]).mean()
+
+
+class CoxRegression(App):
+    """Diagonal Newton steps on each hospital's partial likelihood. Hospitals differ in size."""
+
+    tolerance = 0.002
+
+    def setup(self):
+        self.unit, truth = 10 ** self.rng.uniform(-1, 3, 700), self.normal(700) / 26
+        self.data = []
+        for client in range(self.clients):
+            z = self.normal(self.weight(client), 700)
+            order = np.argsort(-self.rng.exponential(np.exp(-z @ truth)))
+            self.data.append((z[order] * self.unit, self.rng.random(len(z)) < 0.7))
+
+    def weight(self, client):
+        return 300 * (1 + client)
+
+    def start(self):
+        return [np.zeros(700)]
+
+    def train(self, model, client, _):
+        x, died = self.data[client]
+        risks = np.exp(x @ model[0])
+        expected = risks * np.cumsum((died / np.cumsum(risks))[::-1])[::-1]
+        return [model[0] + 0.3 * x.T @ (died - expected) / (expected @ x**2)]
+
+    def loss(self, model):
+        scores = [(x @ model[0], died) for x, died in self.data]
+        return sum((np.log(np.cumsum(np.exp(s))) - s)[died].sum() for s, died in scores)
+
+
+class Pca(App):
+    """Subspace iteration. A reply is a product with the covariance, a million times the basis."""
+
+    tolerance = 0.001
+
+    def setup(self):
+        mixing = self.normal(200, 200) * 100 / np.arange(1, 201)[:, None] ** 0.7
+        data = [self.normal(300, 200) @ mixing for _ in range(self.clients)]
+        self.covariances = [x.T @ x / len(x) for x in data]
+
+    def start(self):
+        return [np.linalg.qr(self.normal(200, 10))[0]]
+
+    def train(self, model, client, _):
+        return [self.covariances[client] @ model[0]]
+
+    def combine(self, model, replies):
+        return [np.linalg.qr(mean(replies)[0])[0]]
+
+    def loss(self, model):
+        covariance, basis = sum(self.covariances), model[0]
+        residual = np.eye(200) - basis @ basis.T
+        return np.trace(residual @ covariance @ residual)
+
+
+class MatrixFactorisation(App):
+    """Users' factors stay on the client, which has ratings for only a third of the items."""
+
+    rounds = 25
+
+    def setup(self):
+        items = self.normal(400, 12)
+        self.ratings = [self.normal(80, 12) @ items.T for _ in range(self.clients)]
+        self.rated = [np.flatnonzero(self.rng.random(380) < 1 / 3) for _ in range(self.clients)]
+        self.first = 0.1 * self.normal(400, 12).astype(np.float32)
+
+    def start(self):
+        return [self.first]
+
+    def residual(self, items, client):
+        known, ratings = items[self.rated[client]], self.ratings[client][:, self.rated[client]]
+        users = np.linalg.solve(known.T @ known + 0.01 * np.eye(12), known.T @ ratings.T).T
+        return users, ratings - users @ known.T
+
+    def train(self, model, client, _):
+        items = model[0].copy()
+        users, residual = self.residual(items, client)
+        items[self.rated[client]] += residual.T @ users / np.linalg.norm(users, 2) ** 2
+        return [items]
+
+    def loss(self, model):
+        np.testing.assert_allclose(model[0][380:], self.first[380:], atol=0.01)
+        return sum(np.square(self.residual(model[0], c)[1]).sum() for c in range(self.clients))
+
+
+class FedNova(App):
+    """Clients take unequal numbers of steps, and reply with their mean gradient and that number."""
+
+    rounds, tolerance = 30, 0.002
+
+    def setup(self):
+        truth = self.normal(120, 12)
+        self.data = [self.normal(300, 120) + self.normal(120) / 4 for _ in range(self.clients)]
+        self.labels = [np.eye(12)[(x @ truth).argmax(axis=1)] for x in self.data]
+
+    def start(self):
+        return [0.05 * self.normal(120, 12).astype(np.float32), np.zeros(1, np.float32)]
+
+    def train(self, model, client, _):
+        w, x, steps = model[0], self.data[client], 1 + 3 * client
+        for _ in range(steps):
+            w = w - 0.2 * x.T @ (softmax(x @ w) - self.labels[client]) / len(x)
+        return [((model[0] - w) / steps).astype(np.float32), np.float32([steps])]
+
+    def combine(self, model, replies):
+        gradient, steps = mean(replies)
+        return [model[0] - steps * gradient, model[1]]
+
+    def loss(self, model):
+        x, labels = np.concatenate(self.data), np.concatenate(self.labels)
+        return -np.log(softmax(x @ model[0])[labels > 0]).mean()
+
+
+class TopicModel(App):
+    """Expected counts of words in topics, which span many decades, and which the server adds."""
+
+    rounds, tolerance = 15, 0.005
+
+    def setup(self):
+        topics = self.rng.dirichlet(3 / np.arange(1, 501) ** 0.8, 6)
+        shares = [self.rng.dirichlet([0.2] * 6, 60) for _ in range(self.clients)]
+        self.data = [self.rng.poisson(300 * each @ topics) for each in shares]
+
+    def start(self):
+        return [self.rng.gamma(100, 0.01, (6, 500))]
+
+    def fit(self, counts, words):
+        topics, shares = counts / counts.sum(axis=1, keepdims=True), np.full((len(words), 6), 1 / 6)
+        for _ in range(15):
+            shares *= words / (shares @ topics) @ topics.T / words.sum(axis=1, keepdims=True)
+        return shares, topics
+
+    def train(self, model, client, _):
+        shares, topics = self.fit(model[0], words := self.data[client])
+        return [topics * (shares.T @ (words / (shares @ topics)))]
+
+    def combine(self, model, replies):
+        return [0.01 + self.clients * mean(replies)[0]]
+
+    def loss(self, model):
+        words = np.concatenate(self.data)
+        return -(words * np.log(np.matmul(*self.fit(model[0], words)))).sum()
+
+
+class QLearning(App):
+    """The values are negative and near each other, and only their differences choose actions."""
+
+    rounds, tolerance = 25, 0.01
+
+    def setup(self):
+        self.costs, self.next = 5 + self.rng.random((300, 6)), self.rng.integers(300, size=(300, 6))
+
+    def start(self):
+        return [np.zeros((300, 6), np.float32)]
+
+    def weight(self, client):
+        return 2**client
+
+    def train(self, model, client, server_round):
+        q, rng = model[0], np.random.default_rng([client, server_round])
+        for _ in range(8):
+            target = 0.95 * q.max(axis=1)[self.next] - self.costs
+            q = np.where(rng.random(q.shape) < 0.5, target, q).astype(np.float32)
+        return [q]
+
+    def loss(self, model):
+        chosen, cost = (np.arange(300), model[0].argmax(axis=1)), np.zeros(300)
+        for _ in range(200):
+            cost = self.costs[chosen] + 0.95 * cost[self.next[chosen]]
+        return cost.mean()
+
+
+class AdmmLasso(App):
+    """Duals stay on the clients. The server thresholds, so its model is sparse and no reply is."""
+
+    rounds, tolerance = 40, 0.0005
+
+    def setup(self):
+        truth = self.normal(150, 10) * (self.rng.random((150, 10)) < 0.1)
+        self.data = [self.normal(100, 150) / 10 for _ in range(self.clients)]
+        self.targets = [x @ truth + self.normal(100, 10) / 50 for x in self.data]
+        self.inverses = [np.linalg.inv(x.T @ x + np.eye(150)) for x in self.data]
+        self.last = np.zeros((self.clients, 150, 10))
+
+    def start(self):
+        return [np.zeros((150, 10))]
+
+    def train(self, model, client, _):
+        dual = self.last[client] - model[0]
+        fitted = self.data[client].T @ self.targets[client]
+        self.last[client] = self.inverses[client] @ (fitted + model[0] - dual) + dual
+        return [self.last[client]]
+
+    def combine(self, model, replies):
+        (z,) = mean(replies)
+        return [np.sign(z) * np.maximum(abs(z) - 0.1 / self.clients, 0)]
+
+    def loss(self, model):
+        assert np.mean(model[0] == 0) > 0.8
+        pairs = zip(self.data, self.targets, strict=True)
+        return (
+            sum(np.square(x @ model[0] - y).sum() / 2 for x, y in pairs) + 0.1 * abs(model[0]).sum()
+        )

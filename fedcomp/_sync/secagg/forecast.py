@@ -8,7 +8,7 @@ from fedcomp._arrays import lines, tensors
 from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.summable.maxnorm import MaxNorm
-from fedcomp._rate.presets import PRESETS, allowance
+from fedcomp._rate.presets import PRESETS
 from fedcomp._sync import tensor_roles
 from fedcomp._sync.config import Config
 from fedcomp._sync.downlink.publication import Publication
@@ -41,7 +41,7 @@ class Forecast:
         self._round, self._knows_weights = 0, False
         self._stiffness: dict[str, float] = {}
         self._replaced: set[str] = set()
-        self._allowance = 1
+        self._is_drawn = False
 
     def plan(self, model: Mapping[str, Array], cohort: int) -> Plan:
         if cohort > MOST_COHORT:
@@ -99,18 +99,15 @@ class Forecast:
         self._stiffness = {
             n: c.stiffness for n, c in lineage.costs.items() if n not in self._replaced
         }
-        self._allowance = allowance(bool(lineage.drawn))
+        self._is_drawn = bool(lineage.drawn)
 
     def _preset_uplink(self, coarse: Mapping[str, int]) -> Compressor:
         bits, per_cycle = _PRESETS[self._config.preset]
         total = sum(coarse.values())
-        stiffness = sum(self._stiffness.get(name, 0) * n for name, n in coarse.items()) / max(
-            total, 1
-        )
-        if (
-            stiffness * (per_cycle - 1)
-            > self._allowance * PRESETS[self._config.preset].uplink_share
-        ):
+        weighted = sum(self._stiffness.get(name, 0) * size for name, size in coarse.items())
+        stiffness = weighted / max(total, 1)
+        allowed = PRESETS[self._config.preset].shares(stiffness, is_drawn=self._is_drawn)
+        if stiffness * (per_cycle - 1) > allowed.up:
             return MaxNorm(_DENSE_BITS[stiffness > _VERY_STIFF])
         return MaxNorm(bits, k=max(-(-total // per_cycle), 1), rescale=True)
 

@@ -20,6 +20,8 @@ _SMALL_LINE, _RAISED_LINE = 1 / 16, 1 / 4
 _SLACK = 2
 # With more than this share of its lines scaled, a tensor counts as uneven.
 _MANY_LINES = 1 / 8
+# About this many of the entries that carry a tensor's energy must round to something but zero.
+_FEWEST_SENT = 8
 
 
 @dataclass
@@ -51,6 +53,14 @@ class Update:
     @property
     def energy(self) -> float:
         return float(self.sums[0].energy.sum())
+
+    def limit_rare_steps(self) -> None:
+        """If a few lines hold the energy, keep its noise from being a handful of huge steps."""
+        carriers = math.prod(
+            1 / np.square(sums.energy / self.energy).sum() if len(sums.energy) else length
+            for sums, length in zip(self.sums, lines.matrix_shape(self.shape), strict=True)
+        )
+        self.noise_limit = min(self.noise_limit, carriers / _FEWEST_SENT)
 
     def make_even(self) -> None:
         """Scale every line towards the median one, for a tensor whose values are uneven."""

@@ -207,6 +207,8 @@ class _Writer:
                 profile = profiles({name: x}, {name: update})[name]
         self._updates[name] = Update.of(update, profile, limit)
         if self._guide.roles.get(name) is Role.UNEVEN and name not in self._as_values:
+            if self._guide.protection is Protection.FULL and profile.energy:
+                self._updates[name].limit_rare_steps()
             self._updates[name].make_even()
 
     def _compress(self) -> None:
