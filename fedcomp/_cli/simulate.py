@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--workload", choices=SCHEDULES, default="digits", help="default: digits")
     add("--seed", type=int, default=0, help="for the split, the model, sampling and batches")
-    add("--preset", default="balanced", help="lossless, balanced (the default) or max")
+    add("--preset", default="balanced", help="balanced (the default), max, lossless or off")
     add("--uplink", metavar="SPEC", help="a compressor to use in place of the preset's")
     add("--downlink", metavar="SPEC", help="likewise")
     add("--ratio", help="aim for this many times fewer bytes in total")
