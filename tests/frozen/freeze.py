@@ -15,11 +15,14 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import fedcomp
+from fedcomp._flower import records
 from helpers import SPECS, normal, suited
+from lab import Lab, drift, exchange
 
 PAYLOADS = Path(__file__).with_name("payloads-v1.json")
 EXCHANGES = Path(__file__).with_name("exchanges-v1.json")
 LARGE = Path(__file__).with_name("large-v1.json")
+ROLES = Path(__file__).with_name("exchanges-v2.json")
 LARGE_SPECS = [
     "topk(sparse_rate=0.3, values=entropy(bits=0.3, rounding=nearest))",
     "lowrank(bits=0.3)",
@@ -31,6 +34,7 @@ SETTINGS = {
     "exact uplink": {"uplink": "raw"},
     "agreed": {"uplink": "global_rand_k_max_norm_two_scale(k=100)"},
 }
+ROLE_SETTINGS = {"roles": {"seed": 0}, "chained": SETTINGS["chained"]}
 
 
 def text(data):
@@ -69,11 +73,36 @@ def freeze_large(spec):
     return {"payload": text(data), "decoded": digest(fedcomp.decode(data))}
 
 
-def freeze_exchanges(name):
-    """Record three rounds of one client: the state before, both messages and what they gave."""
-    from fedcomp._flower import records
-    from lab import Lab, drift, exchange
+def model_of_roles():
+    return {
+        "weight": normal(20, 17),
+        "uneven": normal(20, 17, seed=1) * np.float32(4) ** np.arange(-8, 9, dtype=np.float32),
+        "pruned": normal(20, 17, seed=2),
+        "mixed": normal(20, 17, seed=3, dtype=np.float64) ** 7,
+        "shares": np.clip(normal(20, 17, seed=4), 0, 1),
+        "replaced": normal(20, 17, seed=5),
+        "counts": np.rint(normal(20, 17, seed=6, scale=9)),
+    }
 
+
+def train_roles(sent, client, call):
+    nudged = {n: x * (1 + normal(*x.shape, seed=call, scale=0.02)) for n, x in sent.items()}
+    return nudged | {
+        "pruned": np.where(abs(sent["pruned"]) > 0.5, nudged["pruned"], 0),
+        "shares": np.clip(sent["shares"] + normal(20, 17, seed=call, scale=0.02), 0, 1),
+        "replaced": normal(20, 17, seed=call),
+        "counts": sent["counts"] + 1,
+    }
+
+
+def train_model(sent, *ids):
+    moved = drift({name: sent[name] for name in ("weight", "half")}, *ids)
+    changed = {"running_var": sent["running_var"] * 0.9, "count": sent["count"] + 1}
+    return {**sent, **moved, **changed, "tied": moved["weight"]}
+
+
+def freeze_exchanges(exact, train, settings):
+    """Record three rounds of one client: the state before, both messages and what they gave."""
     rounds = []
 
     def spy(message, context, call_next):
@@ -85,17 +114,8 @@ def freeze_exchanges(name):
         rounds[-1]["upload"] = text(records.payloads(reply.content)["arrays"])
         return reply
 
-    def train(sent, *ids):
-        moved = drift({name: sent[name] for name in ("weight", "half")}, *ids)
-        changed = {
-            "tied": moved["weight"],
-            "running_var": sent["running_var"] * 0.9,
-            "count": sent["count"] + 1,
-        }
-        return {**sent, **moved, **changed}
-
     lab = Lab(train, mods=[spy, fedcomp.compression_mod])
-    grid, exact = lab.grid(**SETTINGS[name]), model()
+    grid = lab.grid(**settings)
     for _ in range(3):
         sent, exact = exact, exchange(grid, exact, [0])[0]
         rounds[-1] |= {
@@ -110,7 +130,8 @@ if __name__ == "__main__":
     for path, cases, freeze in (
         (PAYLOADS, SPECS, freeze_payload),
         (LARGE, LARGE_SPECS, freeze_large),
-        (EXCHANGES, SETTINGS, freeze_exchanges),
+        (EXCHANGES, SETTINGS, lambda n: freeze_exchanges(model(), train_model, SETTINGS[n])),
+        (ROLES, ROLE_SETTINGS, lambda n: freeze_exchanges(model_of_roles(), train_roles, ROLE_SETTINGS[n])),
     ):
         frozen = json.loads(path.read_text()) if path.exists() else {}
         frozen |= {case: freeze(case) for case in cases if case not in frozen}

@@ -3,9 +3,10 @@
 import json
 from base64 import b64decode
 
+import msgpack
 import pytest
 from flwr.app import ConfigRecord, Context, RecordDict
-from freeze import EXCHANGES, LARGE, LARGE_SPECS, PAYLOADS, SETTINGS, digest
+from freeze import EXCHANGES, LARGE, LARGE_SPECS, PAYLOADS, ROLE_SETTINGS, ROLES, SETTINGS, digest
 
 import fedcomp
 from fedcomp._compressors.context import Slot
@@ -33,9 +34,11 @@ def state_with(stored):
     return state_of(Context(1, 101, {}, RecordDict({"fedcomp": ConfigRecord(stored)}), {}))
 
 
-@pytest.mark.parametrize("name", SETTINGS)
-def test_exchanges_and_state(name):
-    for frozen in json.loads(EXCHANGES.read_text())[name]:
+@pytest.mark.parametrize(
+    ("path", "name"), [*((EXCHANGES, n) for n in SETTINGS), *((ROLES, n) for n in ROLE_SETTINGS)]
+)
+def test_exchanges_and_state(path, name):
+    for frozen in json.loads(path.read_text())[name]:
         saved = {"arrays": b64decode(frozen["state"])} if frozen["state"] else {}
         memory = state_with(saved).load(Shelf.MODELS, "arrays")
         assert bool(memory.residuals) == (name == "chained" and bool(saved))
@@ -54,6 +57,15 @@ def test_exchanges_and_state(name):
             lambda _, d=download: fedcomp.from_spec(d.request.uplink),
         )
         assert digest({n: upload.decode(n) for n in upload.layout}) == frozen["reply"]
+
+
+def test_the_second_version_has_a_fixture_of_each_new_field_and_lattice():
+    last = json.loads(ROLES.read_text())["roles"][-1]
+    _, _, _, (_, _, _, fields), _ = msgpack.unpackb(b64decode(last["upload"]))
+    assert {6, 7, 8, 9} <= {field[0] for field in fields if isinstance(field, list)}
+    held = state_with({"arrays": b64decode(last["state"])}).load(Shelf.MODELS, "arrays").version
+    lattices = [tensor.lattice.field for tensor in held.values()]
+    assert {field[0] for field in lattices if isinstance(field, list)} == {0, 1}
 
 
 def test_a_question_and_the_miss_that_answers_it():
