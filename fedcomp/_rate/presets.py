@@ -33,6 +33,9 @@ _AVERAGE_ERROR = 2**-14
 _LONGEST_STRIDE = 16
 # The noise, over its update's energy, of a tensor that is sent value by value.
 _FINE = 0.1
+# A strategy that leaves this share of the updated weights still takes no mean. Rounding noise then
+# does not cancel, so replies get a fine rate for good.
+_STILL_SHARE, NOT_AVERAGED_BITS = 1 / 3, 4
 
 
 class Shares(NamedTuple):
@@ -111,6 +114,7 @@ class PresetController(RateController):
         # The mean magnitude of a client's update, and the typical one of the weights that move.
         self._update = self._weight = 0.0
         self._staleness, self._download_bits = 1.0, 0.0
+        self._is_averaged, self._was_still = True, False
         self._latest: dict[str, tuple[UpdateStats, NoiseCost]] = {}
 
     def observe(self, stats: RoundStats) -> None:
@@ -123,11 +127,14 @@ class PresetController(RateController):
             self._latest[name] = tensor, stats.costs.get(name, NoiseCost(0, 0))
         if weights := [t for t in stats.tensors.values() if t.is_weight and t.update]:
             self._observe_weights(weights)
+            self._observe_aggregation(weights)
 
     def plan(self) -> RatePlan:
         preset, needed = self._preset, self._needed_bits()
         least = preset.least_bits(self._cohort)
         bits = max(needed, _LEAST_SHARE_OF_DOWNLINK * self._download_bits)
+        if not self._is_averaged:
+            bits = max(bits, NOT_AVERAGED_BITS)
         limits = {
             name: TensorLimits(
                 math.sqrt(stats.energy) * (_LONGEST_STRIDE if stats.is_followed else 1),
@@ -182,6 +189,14 @@ class PresetController(RateController):
         # A geometric mean, so that a large embedding does not speak for small weights.
         magnitudes = [max(t.weight, self._update) for t in found]
         self._weight = math.exp(np.average(np.log(magnitudes), weights=sizes))
+
+    def _observe_aggregation(self, found: Sequence[UpdateStats]) -> None:
+        shares = [t.still if t.replies > 2 else 0 for t in found]  # A median of two is their mean.
+        is_still = bool(np.average(shares, weights=[t.values for t in found]) > _STILL_SHARE)
+        # A model that has not moved at all may only be on its way to more clients.
+        if is_still and (min(shares) < 1 or self._was_still):
+            self._is_averaged = False
+        self._was_still = is_still
 
     def _needed_bits(self) -> float:
         least = self._preset.least_bits(self._cohort)

@@ -30,6 +30,9 @@ class UpdateStats(NamedTuple):
         Whether the clients rounded it to a shared step, and whether they computed it afresh.
     is_followed
         Whether the server's tensor then moved in a way that is related to the updates.
+    still
+        The share of the entries with a clear mean update that the server left as they were, as a
+        median does when most replies round to zero.
     """
 
     values: int
@@ -46,6 +49,7 @@ class UpdateStats(NamedTuple):
     is_weight: bool = True
     is_replaced: bool = False
     is_followed: bool = True
+    still: float = 0
 
 
 class NoiseCost(NamedTuple):

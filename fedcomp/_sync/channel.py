@@ -1,6 +1,5 @@
 """Tells apart the models that an app sends under one record's name."""
 
-import copy
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -21,6 +20,8 @@ _TENSORS, _VALUES = 8, 256
 _MOST_SKETCHES = 256
 # A model has come back if it is this many times nearer to an earlier one than to any latest one.
 _NEARER = 4
+# Models nearer than a first download's rounding are one, such as one that wavers at its optimum.
+_LEAST_DISTANCE = 2**-8
 
 
 class Channel:
@@ -42,7 +43,7 @@ class Channel:
         latest = [_sketch(last.exact if last else {}) for last in lasts]
         distances = [_distance(sketch, each) for each in latest]
         slot = int(np.argmin(distances))
-        if not distances[slot]:
+        if distances[slot] < _LEAST_DISTANCE:
             return self.lineages[slot], False
         has_returned = any(
             _NEARER * _distance(sketch, old) < distances[slot] for old in self._earlier
@@ -50,7 +51,7 @@ class Channel:
         if has_returned and len(self.lineages) < MOST_SLOTS:
             old, new = self.lineages[slot], self._new_lineage(len(self.lineages))
             self.lineages[0].publisher.forget_movement()
-            new.publisher.replied = copy.deepcopy(old.publisher.replied)
+            new.inherit(old)
             self.lineages.append(new)
             return new, False
         self._earlier.append(latest[slot])

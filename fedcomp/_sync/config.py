@@ -13,7 +13,7 @@ from fedcomp._compressors.rules import Rules, When
 from fedcomp._compressors.summable.maxnorm import shares_between_clients
 from fedcomp._payload.methods import spec_to_send
 from fedcomp._rate.controller import DownlinkTarget, RateController, RatePlan
-from fedcomp._rate.presets import BALANCED, PRESETS, PresetController
+from fedcomp._rate.presets import BALANCED, NOT_AVERAGED_BITS, PRESETS, PresetController
 from fedcomp._rate.ratio import RatioController
 from fedcomp._spec import arguments, options
 
@@ -21,7 +21,7 @@ from .uplink.guide import Protection
 
 _PRESET_NAMES = "lossless", *PRESETS, "off"
 _COARSEST_AT_A_FIXED_RATE = 1
-_FINE_UPLINK = Entropy(bits=4, min_bytes=2048)
+_FINE_UPLINK = Entropy(bits=NOT_AVERAGED_BITS, min_bytes=2048)
 
 
 class Clipping(enum.Enum):
@@ -102,6 +102,14 @@ class Config:
             spec_to_send(config.with_exact("", _FINE_UPLINK))
         except ValueError as error:
             raise ValueError(f"exact: {error}") from error
+        return config.meeting(config.requirements)
+
+    def meeting(self, requirements: Requirements) -> "Config":
+        """Return the user's options, checked for a strategy with these requirements."""
+        uplink = None if self.uplink_required_by else self.uplink
+        config = replace(self, uplink=uplink, requirements=requirements, uplink_required_by=None)
+        if config.preset == "off":
+            return config
         _refuse_conflicts(config)
         return _with_required_uplink(config)
 

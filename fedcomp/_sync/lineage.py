@@ -1,6 +1,8 @@
 """The server's side of one model, from round to round."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fedcomp._arrays.tensors import Array
 from fedcomp._rate.controller import RatePlan
@@ -16,6 +18,7 @@ from .downlink.publication import Publication
 from .downlink.publisher import Publisher, same_model
 from .rebase import rebase_model
 from .tensor_roles import Role
+from .uplink.guide import Protection
 from .uplink.sampler import UpdateSampler
 
 
@@ -41,7 +44,7 @@ class Lineage:
             config.downlink_compressor, seed=config.seed or 0, finds_roles=not config.is_lossless
         )
         self.controller = config.controller(planned_rounds)
-        self.sampler, self.norms, self._meter = UpdateSampler(), NormHistory(), NoiseMeter()
+        self.sampler, self.norms, self.meter = UpdateSampler(), NormHistory(), NoiseMeter()
         self.latest: dict[str, tuple[Role, UpdateStats]] = {}
         self.costs: dict[str, NoiseCost] = {}
         # What the controller has not been told yet.
@@ -55,6 +58,13 @@ class Lineage:
         # The model as the strategy gave it, and whether the last one was trained without uploads.
         self._given: Mapping[str, Array] = {}
         self._awaits_uploads = False
+
+    def inherit(self, other: "Lineage") -> None:
+        """Start from what replies have shown of a lineage that had this model among its own."""
+        self.publisher.replied, self.controller, self.meter = copy.deepcopy(
+            (other.publisher.replied, other.controller, other.meter)
+        )
+        self.drawn = other.drawn
 
     def note_download(self, download: DownloadStats) -> None:
         self._downloads.append(download)
@@ -73,22 +83,30 @@ class Lineage:
         """Judge the replies so far. ``after`` is the model that they led to, if that is known."""
         found = self.sampler.drain(after)
         stats = {name: tensor for name, (_, tensor) in found.items()}
-        costs = self._meter.update(stats)
+        costs = self.meter.update(stats)
         self.latest |= found
         self._stats |= stats
         self.costs |= costs
         if found:
             self.publisher.replied.roles = {name: role for name, (role, _) in found.items()}
+            self.publisher.replied.statistics = self._statistics(stats)
         if self._training:
             self._diagnosis.note(self.name, *self._training, found, costs, self.drawn)
             self._training = None
+
+    def _statistics(self, stats: Mapping[str, UpdateStats]) -> set[str]:
+        """Clients send statistics without noise, and need them back in the same way."""
+        is_exact = not any(tensor.noise or tensor.is_weight for tensor in stats.values())
+        is_chosen = self._config.protection is Protection.FULL
+        is_replaced = any(tensor.is_replaced for tensor in stats.values())
+        return set(stats) if is_exact and is_chosen and is_replaced else set()
 
     def plan(
         self, model: Mapping[str, Array], cohort: int, finished: Sequence[Traffic]
     ) -> RatePlan:
         """Return the rates for a batch of messages, of which ``cohort`` are for training."""
         self.close_round(model)
-        if not self.publisher.last:
+        if not self.publisher.last and not self.slot:
             floats = {name: x for name, x in model.items() if not tensor_roles.must_be_exact(x)}
             self.drawn = frozenset(random_start.untrained(floats))
         self.controller.observe(
@@ -111,6 +129,6 @@ class Lineage:
             model = rebase_model(model, last.version, last.exact)
         self._awaits_uploads = False
         exact = self._config.exact_names(self.key, model)
-        return self.publisher.publish(
-            model, plan.downlink, exact=exact, per_client_models=is_one_of_many
-        )
+        # A model that is told from the first one only later has been trained, however it looks.
+        target = replace(plan.downlink, rough_start=False) if self.slot else plan.downlink
+        return self.publisher.publish(model, target, exact=exact, per_client_models=is_one_of_many)

@@ -14,7 +14,7 @@ from . import log
 from .agreement import NormAgreement
 from .broadcast import Broadcast
 from .channel import Channel
-from .config import Config, matches
+from .config import Config, Requirements, matches
 from .diagnosis import Diagnosis
 from .downlink.publication import Publication
 from .downlink.publisher import same_model
@@ -60,6 +60,11 @@ class ServerSession:
         self._unmatched = list(config.exact)  # The patterns that nothing sent so far has matched.
         # Whether this round has sent training messages, and whether an answer has come since.
         self._has_trained = self._is_answered = False
+
+    def require(self, requirements: Requirements) -> None:
+        """Serve another strategy. Its records start afresh, with nothing measured before."""
+        if requirements != self.config.requirements:
+            self.config, self._channels = self.config.meeting(requirements), {}
 
     def start_round(self) -> None:
         """Begin a round. A driver need not call this: training again after an answer does."""

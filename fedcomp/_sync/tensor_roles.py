@@ -6,6 +6,7 @@ gets the role that costs more bytes. ``docs/roles.md`` says what each role promi
 
 import enum
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ from fedcomp._arrays.profile import ReplyProfile
 from fedcomp._arrays.tensors import Array, DType, Shape
 from fedcomp._rate.steps import stride_for
 
-from . import value_scales
+from . import structure, value_scales
 
 # Flower's own framing of a message is about this large, so a smaller record is not worth rounding.
 TINY_RECORD_BYTES = 4096
@@ -78,6 +79,8 @@ def content_of(x: Array, earlier: LineScales | None = None) -> Content:
         return Content(Role.EXACT)
     if is_whole(x) or has_two_values(x):
         return Content(Role.DISCRETE)
+    if structure.is_symmetric(x) or structure.is_distribution(x):
+        return Content(Role.EXACT)
     x = tensors.widen(x)
     sums = value_scales.line_sums(x)
     offset_bits = math.log2(max(value_scales.offset(*axis) for axis in sums))
@@ -90,6 +93,7 @@ def content_of(x: Array, earlier: LineScales | None = None) -> Content:
         offset_bits
         or not tensors.can_round(even)
         or value_scales.is_mixed(np.abs(sample[sample != 0]))
+        or structure.has_positive_part(x)
     ):
         return Content(Role.MIXED, None, mean_magnitude(x), tensors.peak(x), offset_bits)
     is_sparse = bool(np.count_nonzero(x) <= (1 - _SPARSE_SHARE) * x.size)
@@ -110,6 +114,20 @@ def role_of_reply(profile: ReplyProfile, shape: Shape, sent: Role | None) -> Rol
     if is_one_signed(profile):
         return Role.ONE_SIGNED
     return Role.SHORT if is_short(shape) else sent or Role.WEIGHT
+
+
+def are_statistics(
+    shapes: Mapping[str, Shape], symmetric: Collection[str], replaced: Collection[str]
+) -> bool:
+    """Whether the tensors that a reply changed are statistics, with nothing trained among them.
+
+    An app solves or subtracts those, which can magnify an error without limit.
+    """
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    if 2 * sum(sizes[name] for name in symmetric) > sum(sizes.values()):
+        return True
+    others = shapes.keys() - {*symmetric, *replaced}
+    return len(others) < len(shapes) and all(is_short(shapes[name]) for name in others)
 
 
 def is_one_signed(profile: ReplyProfile) -> bool:

@@ -13,6 +13,8 @@ from fedcomp._sync.exchange import Exchange, Phase
 from fedcomp._sync.loop import ExchangeLoop
 
 from . import translate
+from .callers import calling_strategies
+from .requirements import unstated_requirements
 from .run import Run
 from .transport import GridTransport
 
@@ -38,6 +40,9 @@ class CompressedGrid(Grid):
         ``rounds`` a list with the same for each round.
     """
 
+    # Whether it must find the strategy for itself. The other wrappers' grids have been told.
+    _heeds_callers = False
+
     def __init__(
         self,
         grid: Grid,
@@ -60,6 +65,7 @@ class CompressedGrid(Grid):
             seed=seed,
         )
         self._attach(grid, Run(config))
+        self._heeds_callers = True
 
     def _attach(self, grid: Grid, run: Run) -> None:
         if not isinstance(grid, Grid):
@@ -106,6 +112,8 @@ class CompressedGrid(Grid):
             meta = exchange.instruction.source.metadata
             if meta.created_at + meta.ttl < time.time() and exchange.phase is not Phase.FINISHED:
                 self._open.pop(id_).abandon()
+        if self._heeds_callers and (callers := list(calling_strategies())):
+            self._run.session.require(unstated_requirements(callers[-1]))
         exchanges = self._run.session.open(translate.to_instructions(messages))
         self._loop.start(exchanges)
         self._open |= {id_: e for e in exchanges if (id_ := self._transport.ids[e])}

@@ -1,6 +1,7 @@
 """What Flower's built-in strategies require of compression."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as flower
@@ -55,6 +56,14 @@ def requirements_of(strategy: object) -> Requirements:
     else:
         clipping = Clipping.SERVER if (wrapper := first(_SERVER_CLIPS)) else Clipping.NOBODY
     return Requirements(clipping, wrapper, first(_NOT_AVERAGING), _needs_equal_shapes(strategy))
+
+
+def unstated_requirements(strategy: object) -> Requirements:
+    """Return those requirements that a strategy's messages do not show."""
+    found = requirements_of(strategy)
+    if found.clipping is Clipping.SERVER:
+        return replace(found, equal_shapes=False)
+    return Requirements(not_averaging=found.not_averaging)
 
 
 def _needs_equal_shapes(strategy: object) -> bool:

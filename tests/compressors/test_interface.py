@@ -102,7 +102,7 @@ def test_only_raw_compresses_what_is_not_finite(compressor, bad):
 
 
 def test_declared_unbiasedness_is_real(compressor):
-    x, draws = suited(compressor, normal(8, 25)), 250
+    x, draws = suited(compressor, normal(12, 25)), 250
     found = (compressor.decompress(compressor.compress(x, seed=s)) for s in range(draws))
     results = np.array(list(itertools.islice(found, 5)))
     if (results != results[0]).any():  # Otherwise it draws no noise, and more would tell nothing.

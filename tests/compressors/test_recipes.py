@@ -67,6 +67,8 @@ BITS = {
     "qsgdbp_all_reduce": 64 * math.ceil(SIZE / 7) + 32,
     "qsgdbp_all_reduce(clients=1000)": 64 * SIZE / 3 + 32,
     "randk": 32 * SIZE / 100 + 64,
+    # The entropy of a normal distribution, at a step of 1/64 of its mean magnitude.
+    "auto": SIZE * math.log2(64 * math.pi * math.sqrt(math.e)),
     "entropy": SIZE,
     "lowrank": SIZE,
     "qsgd": elias_bits,
@@ -87,7 +89,7 @@ def test_size_follows_the_formula(spec):
     x, compressor = suited(spec, normal(ROWS, COLUMNS)), fedcomp.from_spec(spec)
     compressed = compressor.compress(x, seed=0)
     bits = BITS[spec](x, compressor.decompress(compressed)) if callable(BITS[spec]) else BITS[spec]
-    if spec in ("entropy", "lowrank", "topk", "feedback") or spec.endswith("_scale"):
+    if spec in ("auto", "entropy", "lowrank", "topk", "feedback") or spec.endswith("_scale"):
         assert compressed.nbytes == pytest.approx(bits / 8, rel=0.04)
     else:
         assert 0 <= compressed.nbytes - bits / 8 <= 14

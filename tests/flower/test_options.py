@@ -145,8 +145,10 @@ def test_off_sends_what_flower_sends_and_counts_it():
 @pytest.mark.parametrize("preset", ["off", "balanced"])
 def test_the_plain_figures_of_a_secure_run_are_those_of_stock_secagg(preset):
     plain, lab = SecureLab(mods=[secaggplus_mod]), SecureLab()
-    plain.serve(stock(), 1)  # It then turns the model into float64, which is not counted.
-    lab.serve(workflow := fedcomp.CompressedSecAgg(stock(), preset=preset), 1)
+    # Stock SecAgg+ turns any model into float64, and the plain figures keep the model's own types.
+    model = {name: x.astype(float) for name, x in small_model().items()}
+    plain.serve(stock(), 1, model)
+    lab.serve(workflow := fedcomp.CompressedSecAgg(stock(), preset=preset), 1, model)
     assert workflow.traffic.plain_up == pytest.approx(plain.federation.bytes_up, rel=0.02)
     assert workflow.traffic.plain_down == pytest.approx(plain.federation.bytes_down, rel=0.03)
     assert (workflow.traffic.saving == 1) == (preset == "off")

@@ -11,6 +11,7 @@ import fedcomp
 from fedcomp._flower import records
 from helpers import assert_same_model, normal
 from lab import FIRST, Lab, small_model
+from legacy_lab import LegacyLab, serve
 
 WEIGHT = "layer.weight"
 
@@ -148,3 +149,31 @@ def test_a_controller_that_privacy_leaves_blind_publishes_finely():
     (lab := Lab()).run(small_model(), 5, private, preset="max")
     before, exact, seen = (m[WEIGHT] for m in (*lab.models[-3:-1], lab.seen[0][-1]))
     assert np.std(seen - exact) < np.std(exact - before) / 3
+
+
+def test_a_grid_heeds_the_privacy_wrapper_that_is_started_on_it():
+    def private():
+        inner = flower.FedAvg(fraction_evaluate=0)
+        return flower.DifferentialPrivacyServerSideFixedClipping(inner, 0, 99, 3)
+
+    start = records.to_record(small_model())
+    with pytest.raises(ValueError, match="would show each client"):
+        private().start(Lab().grid(uplink="qsgd_max_norm"), start, 1)
+    wrapped, on_grid = Lab(), Lab()
+    wrapped.run(small_model(), 4, private(), preset="max", seed=0)
+    private().start(on_grid.grid(preset="max", seed=0), start, 4)
+    np.testing.assert_allclose(on_grid.seen[0][-1][WEIGHT], wrapped.seen[0][-1][WEIGHT], atol=1e-6)
+
+
+def test_a_grid_heeds_a_privacy_wrapper_that_takes_over_from_another_strategy():
+    grid, inner = Lab().grid(uplink="qsgd_max_norm"), flower.FedAvg(fraction_evaluate=0)
+    trained = inner.start(grid, records.to_record(small_model()), 1).arrays
+    with pytest.raises(ValueError, match="would show each client"):
+        flower.DifferentialPrivacyServerSideFixedClipping(inner, 0, 99, 3).start(grid, trained, 1)
+
+
+def test_a_grid_heeds_a_privacy_wrapper_in_a_legacy_workflow():
+    private = legacy.DifferentialPrivacyServerSideFixedClipping(legacy.FedAvg(), 1, 0.1, 3)
+    grid = fedcomp.CompressedGrid(LegacyLab().federation, uplink="qsgd_max_norm")
+    with pytest.raises(ValueError, match="would show each client"):
+        serve(grid, private, 1, workflow=True)

@@ -270,10 +270,11 @@ def test_a_compressed_grid_gives_a_stock_workflow_the_downlink_and_no_drift(pres
 def test_a_stiff_problem_converges_though_only_sums_are_seen(preset, rate):
     goals = [normal(50, 60) + normal(50, 60, seed=1 + client) / 3 for client in range(3)]
     lab = SecureLab(lambda m, client, _: {"0": m["0"] - rate * (m["0"] - goals[client])})
-    final = lab.serve(
-        fedcomp.CompressedSecAgg(stock(), preset=preset), 35, {"0": normal(50, 60, seed=9)}
+    lab.serve(
+        fedcomp.CompressedSecAgg(stock(), preset=preset, seed=0), 35, {"0": normal(50, 60, seed=9)}
     )
-    assert relative_error(final["0"], np.average(goals, 0, [1, 2, 3])) < 1e-5
+    errors = [relative_error(model["0"], np.average(goals, 0, [1, 2, 3])) for model in lab.models]
+    assert max(errors[-3:]) < 1e-5
 
 
 def test_a_positive_matrix_stays_positive_in_the_sum():

@@ -131,7 +131,11 @@ if __name__ == "__main__":
         (PAYLOADS, SPECS, freeze_payload),
         (LARGE, LARGE_SPECS, freeze_large),
         (EXCHANGES, SETTINGS, lambda n: freeze_exchanges(model(), train_model, SETTINGS[n])),
-        (ROLES, ROLE_SETTINGS, lambda n: freeze_exchanges(model_of_roles(), train_roles, ROLE_SETTINGS[n])),
+        (
+            ROLES,
+            ROLE_SETTINGS,
+            lambda n: freeze_exchanges(model_of_roles(), train_roles, ROLE_SETTINGS[n]),
+        ),
     ):
         frozen = json.loads(path.read_text()) if path.exists() else {}
         frozen |= {case: freeze(case) for case in cases if case not in frozen}

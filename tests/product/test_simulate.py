@@ -58,7 +58,9 @@ def test_the_default_run_keeps_its_accuracy_on_a_twentieth_of_the_bytes(capsys, 
     assert compressed > plain - 0.5
     assert ratio > 20
     assert "60/60" in output.err
-    assert f"{ratio}x fewer bytes" in (tmp_path / "run.html").read_text()
+    # The report's baseline is Flower's own arrays, which have headers that float32 has not.
+    saving = re.search(r"([\d.]+)x fewer bytes", (tmp_path / "run.html").read_text())[1]
+    assert ratio <= float(saving) < 1.01 * ratio
     assert (tmp_path / "fedcomp-digits.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -79,6 +79,16 @@ def test_models_under_one_name_arrive_as_they_do_under_their_own(nodes_of, apart
     assert shared[1] < 1.6 * own[1]
 
 
+@pytest.mark.parametrize("preset", ["balanced", "max"])
+@pytest.mark.parametrize("swing", [1e-4, 0.02])
+def test_a_model_that_swings_between_two_states_never_starts_roughly_again(preset, swing):
+    centre, offset = normal(200, 250, scale=0.1), swing * normal(200, 250, seed=1, scale=0.1)
+    lab = Lab(lambda sent, client, call: {"w": centre + (-1) ** call * offset})
+    lab.run({"w": centre + offset}, 26, preset=preset, seed=0)
+    errors = [relative_error(seen["w"], centre) ** 0.5 for seen in lab.seen[0][14:]]
+    assert max(errors) < 3 * swing
+
+
 def test_more_models_than_a_client_has_slots_for_still_arrive_finely():
     assert interleave(11, lambda i: [0], rounds=3)[0].max() < 0.015
 

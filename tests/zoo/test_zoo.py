@@ -2,8 +2,10 @@
 
 import functools
 
-import apps  # noqa: F401 (importing it fills APPS)
+import apps  # noqa: F401 (importing these fills APPS)
+import packed_apps  # noqa: F401
 import pytest
+import statistics_apps  # noqa: F401
 
 from zoo import APPS, run
 
@@ -25,5 +27,5 @@ def test_it_trains_as_without_compression(kind, preset, caplog):
     allowed = SLACK[preset] * kind.tolerance * (expected if kind.is_relative else first - expected)
     assert on_server - expected < allowed
     assert as_received - expected < allowed
-    assert saving > 1.2
+    assert saving > kind.least_saving
     assert "likely to suffer" not in caplog.text

@@ -19,6 +19,7 @@ class App:
     """
 
     clients, rounds, tolerance, is_relative = 4, 20, 0.01, False
+    least_saving = 1.2
     combine = None  # In place of FedAvg: a function of the model and the replies.
 
     def __init_subclass__(cls):

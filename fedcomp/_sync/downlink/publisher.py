@@ -44,11 +44,13 @@ class Replied:
     """By tensor: its role in the latest replies, its type there, and if it was ever an integer.
 
     Strategies widen types as they average, so the model itself does not show these.
+    ``statistics`` has the tensors that the latest replies showed to be such.
     """
 
     roles: dict[str, Role] = field(default_factory=dict)
     dtypes: dict[str, DType] = field(default_factory=dict)
     integers: set[str] = field(default_factory=set)
+    statistics: set[str] = field(default_factory=set)
 
     def note(self, layout: Layout) -> None:
         self.note_integers(layout)
@@ -110,7 +112,8 @@ class Publisher:
         if target.tensors is not None and size <= tensor_roles.TINY_RECORD_BYTES:
             exact = model
         discrete = (name for name, role in self.replied.roles.items() if role is Role.DISCRETE)
-        forced = {ties.get(name, name) for name in (*self.replied.integers, *discrete, *exact)}
+        by_replies = *self.replied.integers, *self.replied.statistics, *discrete
+        forced = {ties.get(name, name) for name in (*by_replies, *exact)}
         forced |= {name for name, x in distinct.items() if self._method_for(name, x.shape) == RAW}
         new, changes = self._advance(distinct, old, forced, target, per_client_models)
         for name, first in ties.items():
@@ -226,7 +229,7 @@ class Publisher:
             else:
                 content = tensor_roles.content_of(x, known.scales if known else None)
                 is_replaced = self.replied.roles.get(name) is Role.REPLACED
-                if content.role is not Role.DISCRETE and (
+                if content.role not in (Role.DISCRETE, Role.EXACT) and (
                     is_replaced or tensor_roles.was_replaced(x, before)
                 ):
                     content = Content(

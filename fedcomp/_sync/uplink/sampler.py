@@ -110,10 +110,11 @@ class UpdateSampler:
         replies, size = tally.roles.total(), len(tally.error)
         # In a tie, the role that is listed last protects the most.
         role = max(reversed(Role), key=tally.roles.__getitem__)
-        mean, move = tally.total / np.float32(replies), None
+        mean, move, still = tally.total / np.float32(replies), None, 0.0
         is_comparable = after is not None and len(after.reshape(-1)[:: tally.stride]) == size
         if after is not None and is_comparable and tensors.can_round(after):
             move = _difference(after, tally.exact, tally.stride)
+            still = _still_share(tally.exact, mean, move, after.itemsize)
         earlier, self._earlier[name] = self._earlier.get(name), _Round(tally.error, mean, move)
         earlier = earlier if earlier and len(earlier.mean) == size else None
         stiffness, variance = _stiffness(tally.error, mean, earlier)
@@ -132,6 +133,7 @@ class UpdateSampler:
             is_weight=role.is_weight,
             is_replaced=role is Role.REPLACED,
             is_followed=move is None or _squared_cosine(move, mean) > _CHANCE / size,
+            still=still,
         )
 
 
@@ -154,6 +156,14 @@ def _aggregate(mean: Array, earlier: _Round | None) -> float:
     share = max(followed - chance, 0) / (_USUALLY_FOLLOWED * (recurs - chance))
     change = mean - earlier.mean
     return energy if share >= 1 else min(_dot(change, change) / 2 + share * lasting, energy)
+
+
+def _still_share(exact: Array, mean: Array, move: Array, itemsize: int) -> float:
+    """Zeros do not count, since a server that prunes keeps them on purpose."""
+    rounding = np.abs(exact) * (2**-8 if itemsize == 2 else 2**-21)
+    is_clear = (np.abs(mean) > 64 * rounding) & (exact != 0)
+    still = int(np.count_nonzero(is_clear & (np.abs(move) <= rounding)))
+    return still / max(int(np.count_nonzero(is_clear)), _FEWEST_PROBES)
 
 
 def _squared_cosine(a: Array, b: Array) -> float:

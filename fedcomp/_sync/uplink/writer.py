@@ -1,6 +1,7 @@
 """Writes a client's reply: each tensor in the way that its role calls for."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from fedcomp._compressors.base import RAW, Compressor, EncodedTensor, small_ones
 from fedcomp._compressors.context import EncodeContext
 from fedcomp._compressors.entropy import Entropy
 from fedcomp._payload.methods import Methods
-from fedcomp._sync import float_bits, tensor_roles
+from fedcomp._sync import float_bits, structure, tensor_roles
 from fedcomp._sync.halves import as_loaded
 from fedcomp._sync.lattice import Version, digest_of, layout_of
 from fedcomp._sync.layout import write_layout
@@ -25,6 +26,7 @@ from fedcomp._wire.scales import write_scales
 from fedcomp._wire.shorthand import shorten
 from fedcomp._wire.steps import step_value
 from fedcomp._wire.versions import FIRST_VERSION
+from fedcomp_kernels.operands import MagnitudeStats
 
 from . import relative
 from .differences import differences
@@ -49,6 +51,8 @@ _VALUE_BITS, _SHORT_VALUE_BITS = 6, 3
 _SHARE_FOR_OTHERS = 1 / 8
 # A shared step cannot reach less noise than this in float32.
 _LEAST_NOISE = 2.0**-28
+# Fewer zeros than this that turn into values cannot make a tensor's positive part.
+_FEWEST_BORN = 40
 
 
 def write_upload(
@@ -117,14 +121,39 @@ class _Writer:
         updates = differences(lossy, self._base, samples)
         for name, x in batches.fetch({n: x for n, x in reply.items() if n not in updates}).items():
             self.fields[name] = self._exact(name, x)
-        for name, profile in profiles(reply, updates).items():
+        found = profiles(reply, updates)
+        delicate = self._delicate(found, magnitudes) if protection is Protection.FULL else set()
+        for name, profile in found.items():
             if profile.unchanged == profile.size and protection:
                 self.fields[name] = UNCHANGED
+            elif name in delicate:
+                self.fields[name] = self._exact(name, tensors.to_host(reply[name]))
             elif field := self._protected(name, profile, samples[name]):
                 self.fields[name] = field
             else:
                 self._queue(name, updates[name], profile, magnitudes[name].mass)
         self._compress()
+
+    def _delicate(
+        self, found: Mapping[str, ReplyProfile], magnitudes: Mapping[str, MagnitudeStats]
+    ) -> set[str]:
+        """Return the tensors that no rounding would leave fit for use."""
+        changed = {name: p for name, p in found.items() if p.unchanged < p.size}
+        news = {n: x for n, x in self._reply.items() if n in changed or n not in self._base}
+        symmetric = structure.symmetric_names(news)
+        replaced = [
+            name
+            for name, p in changed.items()
+            if tensor_roles.is_replacement(p.energy, p.spread)
+            and _is_update(magnitudes[name].mass, p.mass)
+        ]
+        shapes = {name: tuple(news[name].shape) for name in (*changed, *symmetric)}
+        if tensor_roles.are_statistics(shapes, symmetric, replaced):
+            return set(changed)
+        in_range = (name for name, p in changed.items() if p.low >= 0 and p.high <= 1)
+        return symmetric | {
+            name for name in in_range if structure.is_distribution(tensors.to_host(news[name]))
+        }
 
     def _method(self, name: str) -> Compressor:
         return self._uplink.method_for(name, tuple(self._reply[name].shape))
@@ -173,10 +202,16 @@ class _Writer:
             return None
         if role is Role.REPLACED:
             return self._relative(name, Way.REPLACED, max(relative.bits_for(limit), _REPLACED_BITS))
-        if role.is_weight:
+        if role.is_weight and not self._has_new_positive_part(name, profile):
             return None
         value_bits = _SHORT_VALUE_BITS if role is Role.SHORT else _VALUE_BITS
         return self._relative(name, Way.RELATIVE, relative.bits_for(limit), value_bits)
+
+    def _has_new_positive_part(self, name: str, profile: ReplyProfile) -> bool:
+        """The server can tell of such a part only once it is more than zeros."""
+        if profile.sent_zeros - profile.kept_zeros < _FEWEST_BORN:
+            return False
+        return structure.has_positive_part(tensors.to_host(self._reply[name]))
 
     def _relative(self, name: str, way: Way, bits: int, value_bits: int = _VALUE_BITS) -> list[Any]:
         x, sent, loaded = self._host(name)

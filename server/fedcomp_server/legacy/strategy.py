@@ -1,6 +1,5 @@
 """The methods that Flower's legacy server calls on a compressed strategy."""
 
-import inspect
 from typing import Any
 
 from flwr.common import Parameters
@@ -10,6 +9,7 @@ from flwr.server.strategy import Strategy
 from fedcomp._sync import log
 from fedcomp._sync.config import Config
 from fedcomp._sync.messages import Task
+from fedcomp_server.callers import calling_strategies
 from fedcomp_server.metrics import IN_TRAINING, ON_CLIENTS, ON_SERVER
 from fedcomp_server.requirements import is_private, layers
 from fedcomp_server.run import Run
@@ -90,13 +90,8 @@ class LegacyMethods(Strategy):
         return batch.finish(server_round, results, failures) if batch else (results, failures)
 
     def _refuse_outer_privacy(self) -> None:
-        """A privacy wrapper around this strategy would read results while they are packed.
-
-        Nothing tells a strategy that it has been wrapped, so look at who is calling.
-        """
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            caller = frame.f_locals.get("self") if frame.f_code.co_name == "configure_fit" else None
+        """A privacy wrapper around this strategy would read results while they are packed."""
+        for caller in calling_strategies():
             if is_private(caller) and any(layer is self for layer in layers(caller)):
                 name = type(caller).__name__
                 raise ValueError(

@@ -1,0 +1,73 @@
+"""Finds relations between a tensor's entries that rounding each one by itself would break."""
+
+import math
+
+import numpy as np
+
+from fedcomp._arrays import batches, lines, tensors
+from fedcomp._arrays.tensors import Array, DType, Model, Shape
+
+# A relation counts if chance would give it once in 2 to the power of this.
+_SURPRISE = 40
+# A matrix has a positive part if at least this share of its rows, or of its columns, is positive.
+_LEAST_SHARE = 1 / 32
+# A vector has one if this many aligned groups of 8 values in a row are positive.
+_RUN_OF_GROUPS = 7
+
+
+def is_symmetric(x: Array) -> bool:
+    """Whether its last two axes hold symmetric matrices, such as covariances or Hessians."""
+    if not _is_square(x.shape):
+        return False
+    matrices = x.reshape(-1, *x.shape[-2:])
+    for part in matrices[:1, :8, :8], matrices:
+        wide = tensors.widen(part)
+        gap, mass = (np.abs(y).sum(dtype=float) for y in (wide - wide.swapaxes(1, 2), wide))
+        if gap > _tolerance(x.dtype) * mass:
+            return False
+    return True
+
+
+def symmetric_names(model: Model) -> set[str]:
+    """Find the symmetric float tensors. Two entries rule most out, so those stay on a GPU."""
+    pairs = {
+        name: x.reshape(-1)[1 : x.shape[-1] + 1 : x.shape[-1] - 1] * 1
+        for name, x in model.items()
+        if tensors.is_float(tensors.dtype_of(x)) and _is_square(tuple(x.shape))
+    }
+    likely = (n for n, p in batches.fetch(pairs).items() if math.isclose(*p.tolist(), rel_tol=0.02))
+    found = {name: tensors.to_host(model[name]) for name in likely}
+    return {name for name, x in found.items() if tensors.can_round(x) and is_symmetric(x)}
+
+
+def is_distribution(x: Array) -> bool:
+    """Whether it holds probabilities, which add up to 1 along an axis or as a whole."""
+    if x.min() < 0 or x.max() > 1:
+        return False
+    wide, tolerance = tensors.widen(x), _tolerance(x.dtype)
+    totals = (wide.sum(axis, dtype=float) for axis in (None, *range(x.ndim)))
+    # A row that has seen no data may be all zeros.
+    return any(t.any() and ((abs(t - 1) <= tolerance) | (t == 0)).all() for t in totals)
+
+
+def has_positive_part(x: Array) -> bool:
+    """Whether a stretch, or some rows or columns, are positive, as variances among means are."""
+    is_positive = x > 0
+    if lines.is_vector(x.shape):
+        return b"\xff" * _RUN_OF_GROUPS in np.packbits(is_positive).tobytes()
+    matrix = is_positive.reshape(lines.matrix_shape(x.shape))
+    for axis, length in enumerate(matrix.shape):
+        share = float(matrix.all(axis).mean())
+        if share >= _LEAST_SHARE:
+            count = share * x.size / length
+            if count * (length - math.log2(math.e / share)) >= _SURPRISE:
+                return True
+    return False
+
+
+def _is_square(shape: Shape) -> bool:
+    return len(shape) >= 2 and shape[-1] == shape[-2] > 1 and all(shape)
+
+
+def _tolerance(dtype: DType) -> float:
+    return 2**-6 if dtype.itemsize == 2 else 2**-15
