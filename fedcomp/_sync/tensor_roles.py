@@ -7,7 +7,7 @@ gets the role that costs more bytes. ``docs/roles.md`` says what each role promi
 import enum
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -83,25 +83,26 @@ def content_of(x: Array, earlier: LineScales | None = None) -> Content:
         return Content(Role.EXACT)
     x = tensors.widen(x)
     sums = value_scales.line_sums(x)
-    offset_bits = math.log2(max(value_scales.offset(*axis) for axis in sums))
+    offset_bits = math.log2(max(value_scales.offsets(*axis).max() for axis in sums))
+    mixed = Content(Role.MIXED, None, mean_magnitude(x), tensors.peak(x), offset_bits)
     if x.min() >= 0 or x.max() <= 0:
-        return Content(Role.ONE_SIGNED, None, mean_magnitude(x), tensors.peak(x), offset_bits)
-    scales = None if offset_bits else value_scales.even_scales(x, sums, earlier)
-    even = scales.divide(x) if scales else x
+        return replace(mixed, role=Role.ONE_SIGNED)
+    centred = value_scales.without_few_offsets(x, sums) if offset_bits else x
+    if centred is None or structure.has_positive_part(x):
+        return mixed
+    sums = value_scales.line_sums(centred) if offset_bits else sums
+    scales = value_scales.even_scales(centred, sums, earlier)
+    even = scales.divide(centred) if scales else centred
     sample = even.reshape(-1)[:: stride_for([x], _SAMPLE)]
-    if (
-        offset_bits
-        or not tensors.can_round(even)
-        or value_scales.is_mixed(np.abs(sample[sample != 0]))
-        or structure.has_positive_part(x)
-    ):
-        return Content(Role.MIXED, None, mean_magnitude(x), tensors.peak(x), offset_bits)
+    if not tensors.can_round(even) or value_scales.is_mixed(np.abs(sample[sample != 0])):
+        return mixed
     is_sparse = bool(np.count_nonzero(x) <= (1 - _SPARSE_SHARE) * x.size)
     entries = sample[sample != 0] if is_sparse and sample.any() else sample
     magnitude = float(np.abs(entries - entries.mean(dtype=float)).mean()) or mean_magnitude(even)
     role = Role.UNEVEN if scales else Role.SPARSE if is_sparse else Role.WEIGHT
     role = Role.SHORT if is_short(x.shape) and not scales else role
-    return Content(role, scales, magnitude, tensors.peak(even), 0, is_sparse)
+    peak = tensors.peak((scales.divide(x) if scales else x) if offset_bits else even)
+    return Content(role, scales, magnitude, peak, offset_bits, is_sparse)
 
 
 def role_of_reply(profile: ReplyProfile, shape: Shape, sent: Role | None) -> Role:

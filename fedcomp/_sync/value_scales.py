@@ -12,6 +12,8 @@ from fedcomp._arrays.tensors import Array, Shape
 _OUT_OF_SCALE, _SHORT_LINE = 8, 8
 # A line is far from zero if its magnitude is this many times its spread.
 _FAR_FROM_ZERO = 4
+# Under this share of lines, each up to this far from zero, do not make a whole matrix mixed.
+_FEW_LINES, _LARGEST_OFFSET = 1 / 32, 2**10
 # The share of its entries that a smooth distribution may have below these fractions of its mean.
 _SMALL_SHARES = {2**-4: 0.25, 2**-8: 0.03, 2**-12: 0.004}
 
@@ -35,13 +37,34 @@ def line_sums(x: Array) -> list[Array]:
     return found
 
 
-def offset(counts: Array, _: Array, totals: Array, squares: Array) -> float:
-    """Return the largest magnitude of any line over its spread, or 1 if none is far from zero."""
+def offsets(counts: Array, _: Array, totals: Array, squares: Array) -> Array:
+    """Return each line's magnitude over its spread, or 1 if it is not far from zero."""
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = np.sqrt(squares / np.maximum(squares - totals**2 / counts, 2.0**-100 * squares))
         # A few random values lie close together by chance.
         by_chance = (1000 * len(counts)) ** (1 / (counts - 1))
-    return float(ratios[ratios > _FAR_FROM_ZERO * by_chance].max(initial=1))
+    return np.where(ratios > _FAR_FROM_ZERO * by_chance, ratios, 1)
+
+
+def without_few_offsets(x: Array, sums: list[Array]) -> Array | None:
+    """Centre the lines that are far from zero, if they are a small part of a matrix.
+
+    Trained embeddings have a few such columns. A step that resolves their spread serves them.
+    """
+    ratios = [offsets(*axis) for axis in sums]
+    axes = [axis for axis, found in enumerate(ratios) if found.max() > 1]
+    if lines.is_vector(x.shape) or len(axes) != 1:
+        return None
+    (counts, _, totals, squares), is_far = sums[axes[0]], ratios[axes[0]] > 1
+    is_minor = is_far.mean() < _FEW_LINES and squares[is_far].sum() < squares.sum() / 2
+    if (
+        not is_minor
+        or ratios[axes[0]].max() > _LARGEST_OFFSET
+        or counts[is_far].min() < counts.max()
+    ):
+        return None
+    centres = np.expand_dims(np.where(is_far, totals / counts, 0).astype(x.dtype), 1 - axes[0])
+    return np.asarray(x.reshape(lines.matrix_shape(x.shape)) - centres).reshape(x.shape)
 
 
 def even_scales(x: Array, sums: list[Array], earlier: LineScales | None) -> LineScales | None:

@@ -134,3 +134,19 @@ def test_a_stored_model_keeps_its_small_values(command, tmp_path):
     worst = max(errors, key=errors.get)
     assert f"The worst tensor is {worst!r}, with error {errors[worst]:.2g}" in said
     assert (tmp_path / "model.fc").stat().st_size < sum(x.nbytes for x in model.values()) / 3.3
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("spread", [0.1, 0.002])
+def test_a_few_lines_far_from_zero_keep_their_detail_and_cost_little(axis, spread):
+    """Language models' embeddings have such columns."""
+    plain = normal(400, 400, scale=0.1)
+    start = plain.copy()
+    start[:, :3] = 0.3 + normal(400, 3, seed=1, scale=0.3 * spread)
+    ours, even = Lab(), Lab()
+    ours.run({"w": start if axis else start.T.copy()}, 5, seed=0)
+    even.run({"w": plain}, 5, seed=0)
+    seen = ours.seen[0][0]["w"] if axis else ours.seen[0][0]["w"].T
+    assert np.std((seen - start)[:, :3]) < 0.02 * np.std(start[:, :3])
+    assert ours.federation.bytes_up < 1.1 * even.federation.bytes_up
+    assert ours.federation.bytes_down < 1.2 * even.federation.bytes_down
