@@ -1,9 +1,8 @@
 """Sums over a reply and its update, taken a block at a time wherever the tensors are."""
 
 import math
-import sys
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -97,7 +96,7 @@ def _unit(peak: float) -> float:
 def _sums(reply: Tensor, update: Tensor, reply_unit: float, unit: float) -> Tensor:
     """Return one vector: each block's totals, then the sums of the rows and of the columns."""
     is_host, shape = tensors.on_host(update), tuple(update.shape)
-    xp: Any = np if is_host else sys.modules["torch"]
+    xp = tensors.namespace(update)
     totals, masses, energies, columns = [], [], [], [0, 0]
     origin = _part(reply, slice(1), (1, 1))  # Sums about a value nearby lose less to an offset.
     for where, block in lines.blocks(shape, _HOST_BLOCK if is_host else _DEVICE_BLOCK):

@@ -147,6 +147,11 @@ def on_host(x: Tensor) -> bool:
     return isinstance(x.base if isinstance(x, Difference) else x, np.ndarray | np.generic)
 
 
+def namespace(x: Tensor) -> Any:
+    """Return NumPy or torch, whichever works where ``x`` is."""
+    return np if on_host(x) else sys.modules["torch"]
+
+
 def materialize(x: Tensor) -> Tensor:
     """Work out a Difference, where it is."""
     if not isinstance(x, Difference):

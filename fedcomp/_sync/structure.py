@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fedcomp._arrays import batches, lines, tensors
-from fedcomp._arrays.tensors import Array, DType, Model, Shape
+from fedcomp._arrays.tensors import Array, DType, Model, Shape, Tensor
 
 # A relation counts if chance would give it once in 2 to the power of this.
 _SURPRISE = 40
@@ -52,16 +52,36 @@ def is_distribution(x: Array) -> bool:
 
 def has_positive_part(x: Array) -> bool:
     """Whether a stretch, or some rows or columns, are positive, as variances among means are."""
-    is_positive = x > 0
-    if lines.is_vector(x.shape):
-        return b"\xff" * _RUN_OF_GROUPS in np.packbits(is_positive).tobytes()
-    matrix = is_positive.reshape(lines.matrix_shape(x.shape))
-    for axis, length in enumerate(matrix.shape):
-        share = float(matrix.all(axis).mean())
-        if share >= _LEAST_SHARE:
-            count = share * x.size / length
-            if count * (length - math.log2(math.e / share)) >= _SURPRISE:
-                return True
+    return bool(names_with_positive_part({"": x}))
+
+
+def names_with_positive_part(model: Model) -> set[str]:
+    """Ask :func:`has_positive_part` of each tensor. Only two counts of each leave a GPU."""
+    counts = batches.fetch({name: _positive_counts(x) for name, x in model.items()})
+    return {name for name, x in model.items() if _is_beyond_chance(counts[name], tuple(x.shape))}
+
+
+def _positive_counts(x: Tensor) -> Tensor:
+    """Count a matrix's positive columns and rows, or the starts of a vector's positive runs."""
+    xp, is_positive = tensors.namespace(x), x > 0
+    if not lines.is_vector(tuple(x.shape)):
+        matrix = is_positive.reshape(lines.matrix_shape(tuple(x.shape)))
+        return xp.stack([matrix.all(axis).sum() for axis in (0, 1)])
+    groups = is_positive.reshape(-1)
+    for _ in range(3):  # Pairs, fours, eights.
+        groups = groups[:-1:2] & groups[1::2]
+    for _ in range(_RUN_OF_GROUPS - 1):
+        groups = groups[:-1] & groups[1:]
+    return xp.stack([groups.sum()])
+
+
+def _is_beyond_chance(counts: Array, shape: Shape) -> bool:
+    if lines.is_vector(shape):
+        return bool(counts.any())
+    for count, length in zip(counts.tolist(), lines.matrix_shape(shape), strict=True):
+        share = count * length / math.prod(shape)
+        if share >= _LEAST_SHARE and count * (length - math.log2(math.e / share)) >= _SURPRISE:
+            return True
     return False
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import fedcomp
 from fedcomp._flower.records import to_arrays
+from fedcomp._sync import structure
 from fedcomp.testing import Federation
 from helpers import assert_same_model, normal, relative_error
 from lab import one_example
@@ -78,9 +79,21 @@ def test_live_tensors_give_what_flowers_own_records_give(device, request, option
     assert on_device == traffic
 
 
-def test_little_but_compressed_bytes_leaves_the_device(device, copied):
-    run(federation(device, width=600), network(width=600), rounds=1, uplink="entropy(bits=0.25)")
-    assert 0 < sum(copied) < 4 * 600**2 / 4
+@pytest.mark.parametrize(
+    ("options", "share"), [({"uplink": "entropy(bits=0.25)"}, 1 / 4), ({"preset": "max"}, 1 / 2)]
+)
+def test_little_but_compressed_bytes_leaves_the_device(device, copied, options, share):
+    run(federation(device, width=600), network(width=600), rounds=1, **options)
+    assert 0 < sum(copied) < share * 4 * 600**2
+
+
+def test_a_positive_part_is_found_on_the_device(device, copied):
+    model = {name: normal(90, 80) for name in ("even", "rows", "columns")}
+    model |= {"long": normal(7001), "stretch": normal(7001)}
+    model["rows"][:5] = model["columns"][:, -4:] = model["stretch"][-70:] = 0.1
+    on_device = {name: torch.tensor(x, device=device) for name, x in model.items()}
+    assert structure.names_with_positive_part(on_device) == {"rows", "columns", "stretch"}
+    assert 0 < sum(copied) < 1000
 
 
 @pytest.mark.parametrize("uplink", [None, "quantize", "topk"])

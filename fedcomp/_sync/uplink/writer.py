@@ -104,6 +104,8 @@ class _Writer:
         self._updates: dict[str, Update] = {}
         self._as_values: set[str] = set()
         self._zeros: dict[str, list[Any]] = {}
+        # Tensors with a positive part that the server could not see, since it was still zeros.
+        self._newly_mixed: set[str] = set()
 
     def write(self, *, is_tiny: bool) -> None:
         reply, protection = self._reply, self._guide.protection
@@ -123,6 +125,9 @@ class _Writer:
             self.fields[name] = self._exact(name, x)
         found = profiles(reply, updates)
         delicate = self._delicate(found, magnitudes) if protection is Protection.FULL else set()
+        if protection is Protection.FULL:
+            born = (n for n, p in found.items() if p.sent_zeros - p.kept_zeros >= _FEWEST_BORN)
+            self._newly_mixed = structure.names_with_positive_part({n: reply[n] for n in born})
         for name, profile in found.items():
             if profile.unchanged == profile.size and protection:
                 self.fields[name] = UNCHANGED
@@ -202,16 +207,10 @@ class _Writer:
             return None
         if role is Role.REPLACED:
             return self._relative(name, Way.REPLACED, max(relative.bits_for(limit), _REPLACED_BITS))
-        if role.is_weight and not self._has_new_positive_part(name, profile):
+        if role.is_weight and name not in self._newly_mixed:
             return None
         value_bits = _SHORT_VALUE_BITS if role is Role.SHORT else _VALUE_BITS
         return self._relative(name, Way.RELATIVE, relative.bits_for(limit), value_bits)
-
-    def _has_new_positive_part(self, name: str, profile: ReplyProfile) -> bool:
-        """The server can tell of such a part only once it is more than zeros."""
-        if profile.sent_zeros - profile.kept_zeros < _FEWEST_BORN:
-            return False
-        return structure.has_positive_part(tensors.to_host(self._reply[name]))
 
     def _relative(self, name: str, way: Way, bits: int, value_bits: int = _VALUE_BITS) -> list[Any]:
         x, sent, loaded = self._host(name)
