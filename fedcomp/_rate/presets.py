@@ -21,8 +21,9 @@ _MEMORY = 0.9  # The weight of earlier rounds.
 # A weight that started as a random draw bears up to this many times the noise of a trained one,
 # less as it gets stiffer, and no more than a trained one from the second figure on.
 _RANDOM_START_ALLOWANCE, _STIFF = 10, 0.05
-# The downlink's error does not build up in the server's model, so its allowance goes further.
-_DOWNLINK_ALLOWANCE = 40
+# The downlink's error does not build up in the server's model, so its allowance goes further. But
+# it shifts every gradient that is taken, so that falls with the square of the stiffness.
+_DOWNLINK_ALLOWANCE, _STIFF_FOR_DOWNLINK = 40, 0.01
 # One tensor may drift this many times as fast as its record.
 _ONE_TENSOR = 2.8
 # A running average, such as momentum, is stiff and changes by this share of its variance.
@@ -36,6 +37,9 @@ _FINE = 0.1
 # A strategy that leaves this share of the updated weights still takes no mean. Rounding noise then
 # does not cancel, so replies get a fine rate for good.
 _STILL_SHARE, NOT_AVERAGED_BITS = 1 / 3, 4
+# Any other move that is no mean may be a single event. It earns that rate for a round, and for
+# good once it has happened this often.
+_ODD_MOVES = 3
 
 
 class Shares(NamedTuple):
@@ -68,10 +72,12 @@ class Preset:
 
     def shares(self, stiffness: float, *, is_drawn: bool) -> Shares:
         """Return the undone shares that a tensor may have."""
-        softness = max(_STIFF / max(stiffness, 1e-9), 1) if is_drawn else 1
+        if not is_drawn:
+            return Shares(self.uplink_share, self.downlink_share)
+        up, down = (max(stiff / max(stiffness, 1e-9), 1) for stiff in (_STIFF, _STIFF_FOR_DOWNLINK))
         return Shares(
-            self.uplink_share * min(softness, _RANDOM_START_ALLOWANCE),
-            self.downlink_share * min(softness, _DOWNLINK_ALLOWANCE),
+            self.uplink_share * min(up, _RANDOM_START_ALLOWANCE),
+            self.downlink_share * min(down**2, _DOWNLINK_ALLOWANCE),
         )
 
 
@@ -115,6 +121,7 @@ class PresetController(RateController):
         self._update = self._weight = 0.0
         self._staleness, self._download_bits = 1.0, 0.0
         self._is_averaged, self._was_still = True, False
+        self._odd_moves, self._was_odd = 0, False
         self._latest: dict[str, tuple[UpdateStats, NoiseCost]] = {}
 
     def observe(self, stats: RoundStats) -> None:
@@ -133,7 +140,7 @@ class PresetController(RateController):
         preset, needed = self._preset, self._needed_bits()
         least = preset.least_bits(self._cohort)
         bits = max(needed, _LEAST_SHARE_OF_DOWNLINK * self._download_bits)
-        if not self._is_averaged:
+        if self._was_odd or not self._is_averaged:
             bits = max(bits, NOT_AVERAGED_BITS)
         limits = {
             name: TensorLimits(
@@ -196,7 +203,10 @@ class PresetController(RateController):
         # A model that has not moved at all may only be on its way to more clients.
         if is_still and (min(shares) < 1 or self._was_still):
             self._is_averaged = False
-        self._was_still = is_still
+        self._was_still, self._was_odd = is_still, not all(t.is_mean for t in found)
+        self._odd_moves += self._was_odd
+        if self._odd_moves >= _ODD_MOVES:
+            self._is_averaged = False
 
     def _needed_bits(self) -> float:
         least = self._preset.least_bits(self._cohort)

@@ -33,6 +33,8 @@ class UpdateStats(NamedTuple):
     still
         The share of the entries with a clear mean update that the server left as they were, as a
         median does when most replies round to zero.
+    is_mean
+        False if the server's move was seen to be no weighted mean of the updates.
     """
 
     values: int
@@ -50,6 +52,7 @@ class UpdateStats(NamedTuple):
     is_replaced: bool = False
     is_followed: bool = True
     still: float = 0
+    is_mean: bool = True
 
 
 class NoiseCost(NamedTuple):

@@ -44,6 +44,8 @@ class Requirements:
     not_averaging
         A class that takes a median, chooses among replies or measures them. Rounding noise
         cancels only in a mean.
+    known_aggregation
+        Whether Flower's own code combines the replies, so that how it does need not be measured.
     equal_shapes
         Whether a reply of another shape than the rest would end the run.
     secure_sum
@@ -53,6 +55,7 @@ class Requirements:
     clipping: Clipping = Clipping.UNKNOWN
     privacy_wrapper: str | None = None
     not_averaging: str | None = None
+    known_aggregation: bool = False
     equal_shapes: bool = False
     secure_sum: bool = False
 

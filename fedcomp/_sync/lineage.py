@@ -44,7 +44,8 @@ class Lineage:
             config.downlink_compressor, seed=config.seed or 0, finds_roles=not config.is_lossless
         )
         self.controller = config.controller(planned_rounds)
-        self.sampler, self.norms, self.meter = UpdateSampler(), NormHistory(), NoiseMeter()
+        self.sampler = UpdateSampler(checks_mean=not config.requirements.known_aggregation)
+        self.norms, self.meter = NormHistory(), NoiseMeter()
         self.latest: dict[str, tuple[Role, UpdateStats]] = {}
         self.costs: dict[str, NoiseCost] = {}
         # What the controller has not been told yet.

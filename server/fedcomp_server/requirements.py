@@ -27,6 +27,8 @@ _CLIENTS_CLIP = _classes(
 _NOT_AVERAGING = _SERVER_CLIPS + _classes(
     "Bulyan", "FedAdagrad", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "QFedAvg"
 )
+# These rescale a mean, which the default's noise does not upset. Subclasses rarely change that.
+_ADAPTIVE = _classes("FedAdam", "FedYogi")
 _TREES = _classes("FedXgbBagging", "FedXgbCyclic")
 
 
@@ -55,7 +57,14 @@ def requirements_of(strategy: object) -> Requirements:
         clipping = Clipping.CLIENTS
     else:
         clipping = Clipping.SERVER if (wrapper := first(_SERVER_CLIPS)) else Clipping.NOBODY
-    return Requirements(clipping, wrapper, first(_NOT_AVERAGING), _needs_equal_shapes(strategy))
+    is_flowers = _aggregates_as_flower_does(strategy)
+    return Requirements(
+        clipping,
+        wrapper,
+        first(_NOT_AVERAGING),
+        known_aggregation=is_flowers or bool(first(_ADAPTIVE)),
+        equal_shapes=is_flowers,  # Only Flower's own code is known to fail on other shapes.
+    )
 
 
 def unstated_requirements(strategy: object) -> Requirements:
@@ -63,11 +72,12 @@ def unstated_requirements(strategy: object) -> Requirements:
     found = requirements_of(strategy)
     if found.clipping is Clipping.SERVER:
         return replace(found, equal_shapes=False)
-    return Requirements(not_averaging=found.not_averaging)
+    return Requirements(
+        not_averaging=found.not_averaging, known_aggregation=found.known_aggregation
+    )
 
 
-def _needs_equal_shapes(strategy: object) -> bool:
-    """Only Flower's own aggregation is known to fail on a reply of another shape."""
+def _aggregates_as_flower_does(strategy: object) -> bool:
     while isinstance(inner := vars(strategy).get("strategy"), flower.Strategy | legacy.Strategy):
         strategy = inner  # This is where Flower's own wrappers keep what they wrap.
     kind = type(strategy)

@@ -1,5 +1,6 @@
-"""The rate controllers, on made-up statistics."""
+"""The rate controllers and what they measure, on made-up statistics."""
 
+import numpy as np
 import pytest
 
 from fedcomp._rate.noise import NoiseMeter
@@ -7,6 +8,7 @@ from fedcomp._rate.presets import BALANCED, MAX, PresetController
 from fedcomp._rate.ratio import RatioController
 from fedcomp._rate.statistics import DownloadStats, NoiseCost, RoundStats, UpdateStats
 from fedcomp._rate.traffic import Traffic
+from fedcomp._sync.uplink.aggregation import MeanCheck
 
 VALUES = 10**6
 FREE = NoiseCost(stiffness=0, signal=1e-7)
@@ -76,6 +78,22 @@ def test_stiffness_counts_once_it_stands_out_and_lasts_until_it_is_ruled_out():
     assert after(30, 0, error=0.001) < 0.001
 
 
+def test_a_move_that_is_no_mean_gets_one_fine_round_until_it_becomes_a_habit():
+    controller, rates = PresetController(BALANCED), []
+    for is_mean in True, False, True, False, True, False, True, True:
+        controller.observe(RoundStats(10, {"w": tensor()._replace(is_mean=is_mean)}))
+        rates.append(controller.plan().uplink.bits)
+    assert [rate >= 4 for rate in rates] == [False, True, False, True, False, True, True, True]
+
+
+def test_only_a_soft_random_start_may_be_published_roughly():
+    soft, firmer = (MAX.shares(stiffness, is_drawn=True) for stiffness in (0.001, 0.01))
+    trained = MAX.shares(0.001, is_drawn=False)
+    assert soft.down > 10 * trained.down
+    assert firmer.down == trained.down
+    assert firmer.up > trained.up
+
+
 def test_stale_clients_get_coarser_steps():
     stale = plan_after(30, downloads=[DownloadStats(0.1, 10)]).downlink
     assert stale.stretch > 1.3 * plan_after(30, downloads=[DownloadStats(0.1, 1)]).downlink.stretch
@@ -103,3 +121,14 @@ def test_a_record_that_joins_late_gets_the_same_plan():
         early.observe(RoundStats(traffic=rounds[:count]))
     late.observe(RoundStats(traffic=rounds))
     assert early.plan() == late.plan() != RatioController(50, None).plan()
+
+
+@pytest.mark.parametrize("replies", [2, 30, 150, 400])
+def test_a_weighted_mean_is_told_from_a_vote_and_never_mistaken_for_one(replies):
+    rng = np.random.default_rng(0)
+    before, *updates = rng.standard_normal((1 + replies, 5000), np.float32)
+    check, mean = MeanCheck(), np.average(updates, 0, rng.random(replies))
+    for update in updates:
+        check.add("w", update, may_watch=True)
+    assert check.is_mean(before, mean, None, 4, replies)
+    assert check.is_mean(before, np.sign(mean), None, 4, replies) == (replies > 256)

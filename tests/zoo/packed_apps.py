@@ -1,4 +1,4 @@
-"""Apps that pack unlike things into one array, or combine replies in a way of their own."""
+"""Apps that pack unlike things into one array."""
 
 import numpy as np
 
@@ -66,24 +66,3 @@ class FlatAdam(App):
     def loss(self, model):
         x, labels = np.concatenate(self.data), np.concatenate(self.labels)
         return -np.log(softmax(x @ model[0][:3000].reshape(300, 10))[labels > 0]).mean()
-
-
-class OwnMedian(App):
-    """A median of coarsely rounded updates is nearly always zero. Seeing that costs one round."""
-
-    clients, rounds, tolerance = 7, 40, 0.03
-
-    def setup(self):
-        self.goals = self.normal(200, 200) + self.normal(self.clients, 200, 200) / 2
-
-    def start(self):
-        return [self.normal(200, 200).astype(np.float32)]
-
-    def train(self, model, client, _):
-        return [(model[0] + 0.02 * np.tanh(self.goals[client] - model[0])).astype(np.float32)]
-
-    def combine(self, _, replies):
-        return [np.median([reply[0] for reply in replies], axis=0)]
-
-    def loss(self, model):
-        return np.square(model[0] - self.goals).mean()

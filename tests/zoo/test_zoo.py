@@ -2,7 +2,8 @@
 
 import functools
 
-import apps  # noqa: F401 (importing these fills APPS)
+import aggregation_apps  # noqa: F401 (importing these fills APPS)
+import apps  # noqa: F401
 import packed_apps  # noqa: F401
 import pytest
 import statistics_apps  # noqa: F401

@@ -16,6 +16,8 @@ from fedcomp._sync import tensor_roles
 from fedcomp._sync.lattice import EXACT, LatticeTensor, Version
 from fedcomp._sync.tensor_roles import Role
 
+from .aggregation import MeanCheck, still_share
+
 # Tensors are measured whole until a model has this many values. A larger one is sampled down to
 # that, which bounds the memory, but no tensor to under the second number.
 _MOST_VALUES, _FEWEST_OF_A_TENSOR = 2**22, 2**14
@@ -53,7 +55,8 @@ class _Round(NamedTuple):
 class UpdateSampler:
     """Keeps a tally for each tensor of each model that is answered in a round."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, checks_mean: bool = False) -> None:
+        self._checks_mean, self._mean_check = checks_mean, MeanCheck()
         # By the identity of a version, which is kept so that no other can take that identity.
         self._models: dict[int, tuple[Version, dict[str, _Tally]]] = {}
         self._earlier: dict[str, _Round] = {}
@@ -84,6 +87,8 @@ class UpdateSampler:
             tally.energy += energy
             tally.noise += noise * energy
             tally.roles[role] += 1
+            may_watch = self._checks_mean and role.is_weight and tally.roles.total() == 1
+            self._mean_check.add(name, update, may_watch=may_watch)
 
     def forget_last_round(self) -> None:
         """For a round that updates other values than the last one did, so cannot be compared."""
@@ -104,19 +109,28 @@ class UpdateSampler:
         chosen = {
             name: max(each, key=lambda t: t.roles.total()) for name, each in found.items() if each
         }
-        return {name: self._stats(name, tally, after.get(name)) for name, tally in chosen.items()}
+        cohort = max((tally.roles.total() for tally in chosen.values()), default=0)
+        stats = {name: self._stats(name, t, after.get(name), cohort) for name, t in chosen.items()}
+        self._mean_check.clear()
+        return stats
 
-    def _stats(self, name: str, tally: _Tally, after: Array | None) -> tuple[Role, UpdateStats]:
+    def _stats(
+        self, name: str, tally: _Tally, after: Array | None, cohort: int
+    ) -> tuple[Role, UpdateStats]:
         replies, size = tally.roles.total(), len(tally.error)
         # In a tie, the role that is listed last protects the most.
         role = max(reversed(Role), key=tally.roles.__getitem__)
-        mean, move, still = tally.total / np.float32(replies), None, 0.0
+        mean, move, still, is_mean = tally.total / np.float32(replies), None, 0.0, True
+        earlier = self._earlier.get(name)
+        earlier = earlier if earlier and len(earlier.mean) == size else None
         is_comparable = after is not None and len(after.reshape(-1)[:: tally.stride]) == size
         if after is not None and is_comparable and tensors.can_round(after):
             move = _difference(after, tally.exact, tally.stride)
-            still = _still_share(tally.exact, mean, move, after.itemsize)
-        earlier, self._earlier[name] = self._earlier.get(name), _Round(tally.error, mean, move)
-        earlier = earlier if earlier and len(earlier.mean) == size else None
+            still = still_share(tally.exact, mean, move, after.itemsize)
+            if name == self._mean_check.name:
+                last = earlier.move if earlier else None
+                is_mean = self._mean_check.is_mean(tally.exact, move, last, after.itemsize, cohort)
+        self._earlier[name] = _Round(tally.error, mean, move)
         stiffness, variance = _stiffness(tally.error, mean, earlier)
         return role, UpdateStats(
             values=size,
@@ -134,6 +148,7 @@ class UpdateSampler:
             is_replaced=role is Role.REPLACED,
             is_followed=move is None or _squared_cosine(move, mean) > _CHANCE / size,
             still=still,
+            is_mean=is_mean,
         )
 
 
@@ -156,14 +171,6 @@ def _aggregate(mean: Array, earlier: _Round | None) -> float:
     share = max(followed - chance, 0) / (_USUALLY_FOLLOWED * (recurs - chance))
     change = mean - earlier.mean
     return energy if share >= 1 else min(_dot(change, change) / 2 + share * lasting, energy)
-
-
-def _still_share(exact: Array, mean: Array, move: Array, itemsize: int) -> float:
-    """Zeros do not count, since a server that prunes keeps them on purpose."""
-    rounding = np.abs(exact) * (2**-8 if itemsize == 2 else 2**-21)
-    is_clear = (np.abs(mean) > 64 * rounding) & (exact != 0)
-    still = int(np.count_nonzero(is_clear & (np.abs(move) <= rounding)))
-    return still / max(int(np.count_nonzero(is_clear)), _FEWEST_PROBES)
 
 
 def _squared_cosine(a: Array, b: Array) -> float:
