@@ -12,7 +12,8 @@ from . import workloads
 from .errors import UsageError, check_plot_path, positive
 from .text import progress
 
-_METHODS = "balanced", "max", "topk", "qsgd", "nf4", "eden", "nncodec"
+_PEERS = "topk", "qsgd", "nf4", "eden", "nncodec", "signsgd", "powersgd", "sparseloco"
+_METHODS = "balanced", "max", *_PEERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

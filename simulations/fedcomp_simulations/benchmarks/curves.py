@@ -16,7 +16,7 @@ import numpy as np
 from fedcomp._output import replacing
 from fedcomp_simulations.workloads import catalog
 
-from . import experiment, methods, report, secure_experiment
+from . import experiment, methods, nncodec, report, secure_experiment
 from .experiment import Outcome
 
 
@@ -50,6 +50,7 @@ def train_all(
 
 def _train(run: Run, folder: Path, options: Mapping[str, Any]) -> Run:
     logging.getLogger("flwr").addFilter(experiment.is_worth_showing)
+    nncodec.forget()
     workload = catalog.build(run.workload, run.seed, **options)
     if run.method in methods.SECURE_METHODS:
         outcome = secure_experiment.run(workload, methods.options(run.method))

@@ -18,8 +18,8 @@ import fedcomp
 from fedcomp_simulations.workloads import catalog
 from fedcomp_simulations.workloads.workload import Model
 
-from .methods import import_nncodec
 from .methods_table import real_update
+from .nncodec import import_nncodec
 
 _RATES = 0.1, 0.25, 1, 2
 

@@ -1,44 +1,15 @@
 """The methods that benchmarks compare, as options to CompressedStrategy."""
 
-import importlib
-import sys
-from dataclasses import dataclass
-from types import ModuleType, SimpleNamespace
-from typing import Any, cast
-from unittest import mock
-
-import numpy as np
+from typing import Any
 
 import fedcomp
-from fedcomp._arrays.tensors import Array, Shape
+
+from . import nncodec, published  # noqa: F401 (importing these registers their compressors)
 
 PLAIN, SECAGG = "plain", "secagg"
-
-
-def import_nncodec() -> ModuleType:
-    # Its training helpers import pandas, OpenCV and torchvision, which coding arrays never uses.
-    helpers = SimpleNamespace(
-        tensorflow_model=mock.Mock(), pytorch_model=mock.Mock(), use_case_init=None
-    )
-    sys.modules.setdefault("nncodec.framework", cast(Any, helpers))
-    return importlib.import_module("nncodec.nnc")
-
-
-@fedcomp.register("nncodec")
-@dataclass(frozen=True)
-class NNCodec(fedcomp.Compressor):
-    """Fraunhofer HHI's package, with its trellis, and a step of 2^(qp/4) for every tensor."""
-
-    qp: int = -34
-
-    def compress_array(self, x: Array, seed: int) -> list[Any]:
-        model = {"w.weight": np.array(x, np.float32, ndmin=2)}
-        options = {"qp": self.qp, "nonweight_qp": self.qp, "return_bitstream": True}
-        return [bytes(import_nncodec().compress(model, bitstream_path=None, **options))]
-
-    def decompress_array(self, parts: list[Any], shape: Shape) -> Array:
-        decoded: Array = import_nncodec().decompress(bytearray(parts[0]))["w.weight"]
-        return decoded.reshape(shape)
+# SparseLoCo sends 64 of each 4,096 values, with 2 bits each.
+_TWO_BITS = "quantize(bits=2, group=64, levels=[-1, -0.55, 0.55, 1], rounding=nearest)"
+_SPARSE_LOCO = f"chunked_topk({1 - 64 / 4096}, values={_TWO_BITS})"
 
 
 def _both_ways(spec: str, *, feedback: bool = False) -> dict[str, Any]:
@@ -56,6 +27,9 @@ METHODS: dict[str, dict[str, Any] | None] = {
     "qsgd": _both_ways("qsgdwec"),
     "nf4": _both_ways("nf4"),
     "eden": _both_ways("eden(bits=1)"),
+    "signsgd": _both_ways("scaled_sign", feedback=True),
+    "powersgd": _both_ways("power_sgd", feedback=True),
+    "sparseloco": {"uplink": f"decayed_feedback(inner={_SPARSE_LOCO})", "downlink": _SPARSE_LOCO},
     "nncodec": _both_ways("nncodec", feedback=True),
 }
 # For CompressedSecAgg.

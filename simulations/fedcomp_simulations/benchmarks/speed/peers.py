@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedcomp._arrays.tensors import Array
-from fedcomp_simulations.benchmarks.methods import import_nncodec
+from fedcomp_simulations.benchmarks.nncodec import import_nncodec
 
 from .checks import relative_error, require
 
