@@ -60,7 +60,7 @@ def plot(panels: Mapping[str, Mapping[str, Outcome]], path: Path) -> None:
             spent = np.cumsum(np.add(outcome.bytes_up, outcome.bytes_down))
             rounds = [r for r in outcome.quality if r]
             quality = [outcome.quality[r] * (1 if is_loss else 100) for r in rounds]
-            colour = f"C{labels.index(label) - 1}" if labels.index(label) else "0.45"
+            colour = f"C{labels.index(label) - 1}" if labels.index(label) else "black"
             (lines[label],) = axes.plot(spent[np.subtract(rounds, 1)], quality, ".-", color=colour)
             shown += quality
         if len(set(shown)) > 20:  # The first rounds would squash the ends of the curves.
