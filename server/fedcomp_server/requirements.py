@@ -57,13 +57,13 @@ def requirements_of(strategy: object) -> Requirements:
         clipping = Clipping.CLIENTS
     else:
         clipping = Clipping.SERVER if (wrapper := first(_SERVER_CLIPS)) else Clipping.NOBODY
-    is_flowers = _aggregates_as_flower_does(strategy)
+    is_flowers = bool(found) and all(map(_has_flowers_aggregation, found))
     return Requirements(
         clipping,
         wrapper,
         first(_NOT_AVERAGING),
         known_aggregation=is_flowers or bool(first(_ADAPTIVE)),
-        equal_shapes=is_flowers,  # Only Flower's own code is known to fail on other shapes.
+        equal_shapes=_needs_equal_shapes(strategy),
     )
 
 
@@ -77,10 +77,14 @@ def unstated_requirements(strategy: object) -> Requirements:
     )
 
 
-def _aggregates_as_flower_does(strategy: object) -> bool:
+def _needs_equal_shapes(strategy: object) -> bool:
+    """Only Flower's own aggregation is known to fail on a reply of another shape."""
     while isinstance(inner := vars(strategy).get("strategy"), flower.Strategy | legacy.Strategy):
         strategy = inner  # This is where Flower's own wrappers keep what they wrap.
-    kind = type(strategy)
+    return _has_flowers_aggregation(strategy) and not isinstance(strategy, _TREES)
+
+
+def _has_flowers_aggregation(layer: object) -> bool:
+    kind = type(layer)
     aggregate = getattr(kind, "aggregate_train", None) or getattr(kind, "aggregate_fit", None)
-    is_flowers = getattr(aggregate, "__module__", "").startswith("flwr.")
-    return is_flowers and not isinstance(strategy, _TREES)
+    return getattr(aggregate, "__module__", "").startswith("flwr.")

@@ -7,6 +7,7 @@ import pytest
 from flwr.serverapp.strategy import FedAvg, FedMedian
 
 import fedcomp
+from fedcomp._flower.records import to_arrays, to_record
 from helpers import normal, relative_error
 from lab import FIRST, Lab, drift, small_model
 
@@ -134,3 +135,27 @@ def test_a_long_run_keeps_evenly_spaced_rounds_and_its_last(monkeypatch, tmp_pat
         13,
         15,
     ]
+
+
+class Wrapper(FedAvg):
+    """Keeps what it wraps where Flower's own wrappers do, and may take a vote afterwards."""
+
+    def __init__(self, votes):
+        super().__init__(fraction_evaluate=0)
+        self.strategy, self.votes = FedAvg(), votes
+
+    def configure_train(self, server_round, arrays, config, grid):
+        self.sent = to_arrays(arrays)
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(self, server_round, replies):
+        mean, metrics = self.strategy.aggregate_train(server_round, replies)
+        voted = {n: x + np.sign(mean[n].numpy() - x) / 500 for n, x in self.sent.items()}
+        return to_record(voted) if self.votes else mean, metrics
+
+
+@pytest.mark.parametrize("votes", [False, True])
+def test_a_wrapper_around_flowers_own_mean_is_checked_too(votes, tmp_path):
+    (lab := Lab()).run(small_model(), 3, Wrapper(votes))
+    (steps,) = report_of(lab, tmp_path)["rounds"][-1]["steps"]
+    assert (steps["uplink_bits"] >= 4) == votes
