@@ -124,8 +124,9 @@ class _Writer:
         for name, x in batches.fetch({n: x for n, x in reply.items() if n not in updates}).items():
             self.fields[name] = self._exact(name, x)
         found = profiles(reply, updates)
-        delicate = self._delicate(found, magnitudes) if protection is Protection.FULL else set()
+        delicate: set[str] = set()
         if protection is Protection.FULL:
+            delicate = self._delicate(found, magnitudes)
             born = (n for n, p in found.items() if p.sent_zeros - p.kept_zeros >= _FEWEST_BORN)
             self._newly_mixed = structure.names_with_positive_part({n: reply[n] for n in born})
         for name, profile in found.items():

@@ -11,6 +11,7 @@ from fedcomp._arrays.tensors import Array, Shape, Tensor
 from fedcomp._compressors.base import EncodedTensor, Parts
 from fedcomp._compressors.context import EncodeContext
 from fedcomp._compressors.feedback import Feedback
+from fedcomp_kernels import reference
 
 _POWER_STEPS = 4
 _CHUNK = 4096
@@ -61,9 +62,9 @@ class ChunkedTopk(fedcomp.SparseCompressor):
     def select(self, x: Array, k: int, seed: int) -> Array:
         kept = []
         for start in range(0, len(x), _CHUNK):
-            chunk = np.abs(x[start : start + _CHUNK])
+            chunk = x[start : start + _CHUNK]
             count = max(self._count(len(chunk)), 1)
-            kept.append(start + np.argpartition(chunk, -count)[-count:])
+            kept.append(start + reference.largest(chunk, count))
         return np.concatenate(kept)
 
 
