@@ -28,6 +28,30 @@ def matrix_shape(shape: Shape) -> tuple[int, int]:
     return rows, size // rows
 
 
+def count(shape: Shape) -> int:
+    """Return the number of rows and columns together. A vector's columns mean nothing."""
+    rows, columns = matrix_shape(shape)
+    return rows if is_vector(shape) else rows + columns
+
+
+def split(each_line: Array, shape: Shape) -> tuple[Array, Array]:
+    """Cut an array with an item for each line into the rows' items and the columns'."""
+    rows, _ = matrix_shape(shape)
+    return each_line[:rows], each_line[rows:]
+
+
+def scaled(x: Tensor, rows: Array, columns: Array) -> Tensor:
+    """Multiply each entry by its row's factor and then its column's, in a new tensor."""
+    shape = tuple(x.shape)
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        if is_vector(shape):
+            factors = np.repeat(rows, _RUN)[: math.prod(shape)]
+            return (x.reshape(-1) * tensors.beside(factors, x)).reshape(shape)
+        product = x.reshape(len(rows), -1) * tensors.beside(rows[:, None], x)
+        product *= tensors.beside(columns, x)
+    return product.reshape(shape)
+
+
 def blocks(shape: Shape, values: int) -> Iterator[tuple[slice, tuple[int, int]]]:
     """Yield runs of whole rows that hold about this many values: where, and in what shape."""
     size, (_, columns) = math.prod(shape), matrix_shape(shape)
@@ -68,12 +92,5 @@ class LineScales:
         return self._times(x, 1)
 
     def _times(self, x: Tensor, sign: int) -> Tensor:
-        """Return a new tensor, beside one of float32 or float64."""
         rows, columns = (np.ldexp(np.float32(1), sign * e) for e in (self.rows, self.columns))
-        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-            if is_vector(self.shape):
-                factors = np.repeat(rows, _RUN)[: math.prod(self.shape)]
-                return (x.reshape(-1) * tensors.beside(factors, x)).reshape(self.shape)
-            scaled = x.reshape(len(rows), -1) * tensors.beside(rows[:, None], x)
-            scaled *= tensors.beside(columns, x)
-        return scaled.reshape(self.shape)
+        return scaled(x.reshape(self.shape), rows, columns)

@@ -223,6 +223,17 @@ def peak(x: Tensor) -> float:
     return magnitude_stats(x).peak
 
 
+def energy(x: Tensor) -> float:
+    """Return the sum of the squares of a float32 or float64 tensor, taken in float64."""
+    flat = x.reshape(-1)
+    if on_host(x):
+        return float(np.einsum("i,i", flat, flat, dtype=float))
+    torch = sys.modules["torch"]
+    return float(
+        sum(torch.linalg.vector_norm(p, dtype=torch.float64) ** 2 for p in flat.split(2**24))
+    )
+
+
 def in_lossy_range(largest: float) -> bool:
     """Whether float32 arithmetic is safe on a tensor with this peak."""
     return largest == 0 or _PEAK_RANGE[0] <= largest <= _PEAK_RANGE[1]

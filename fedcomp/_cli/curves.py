@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from fedcomp._sync.config import Config
-from fedcomp_simulations.workloads.catalog import SCHEDULES, WITHOUT_FASHION
+from fedcomp_simulations.workloads.catalog import PRETRAINED_GPT, SCHEDULES, WITHOUT_FASHION
 
 from . import workloads
 from .errors import UsageError, check_plot_path, positive
@@ -73,6 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
             fashion_data.load(arguments.data, download=arguments.download)
         except fashion_data.DataError as error:
             raise UsageError(error) from error
+    if any(run.workload in PRETRAINED_GPT for run in missing):
+        from fedcomp_simulations.workloads.gpt import pretrain
+
+        pretrain(arguments.device)  # Once, rather than in each process.
     trained = curves.train_all(missing, arguments.out, arguments.jobs, workloads.options(arguments))
     for _ in progress(trained, total=len(missing), unit="run"):
         pass

@@ -1,6 +1,6 @@
 """The compressors. Importing this package registers the built-in names."""
 
-from . import casts, entropy, feedback, lowrank, recipes, rules, sparse
+from . import casts, entropy, feedback, lowrank, recipes, rules, sketch, sparse
 from .summable import recipes as summable_recipes
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "lowrank",
     "recipes",
     "rules",
+    "sketch",
     "sparse",
     "summable_recipes",
 ]

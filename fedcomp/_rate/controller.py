@@ -16,10 +16,16 @@ MIN_BYTES = 512
 
 
 class TensorLimits(NamedTuple):
-    """For a tensor that clients train: how far a round can move it, and the error it can bear."""
+    """For a tensor that clients train: how far a round can move it, and the error it can bear.
+
+    ``error`` is infinite until harm has been measured. An error up to ``harmless`` is known to do
+    none. While it ``is_slow``, training has had no time to make up for any error.
+    """
 
     stride: float
     error: float
+    harmless: float = 0
+    is_slow: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,8 @@ class DownlinkTarget:
     a round, clients must still receive that model.
 
     With ``tensors``, the target guards quality: a tensor that is not listed there has not been
-    measured, and gets a fine step, and a tiny record is exact.
+    measured, and gets a fine step, and a tiny record is exact. A weight that is about to be trained
+    starts at ``first_step`` times its mean magnitude, or without that, as finely as a frozen one.
     """
 
     bits: float
@@ -40,6 +47,7 @@ class DownlinkTarget:
     stretch: float = 1
     min_bytes: int = MIN_BYTES
     tensors: Mapping[str, TensorLimits] | None = None
+    first_step: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,12 +61,19 @@ class RatePlan:
         update, that a reply may have.
     spread_limit
         The most noise that a reply may have in any tensor, over that tensor's variance.
+    noise
+        The noise, over the energy of the update, for weights that can be sketched in place of the
+        ``uplink``. At 0, none is.
+    folds
+        For the tensors that are folded both ways, how many values a sum may hold.
     """
 
     uplink: Compressor
     downlink: DownlinkTarget
     noise_limits: Mapping[str, float] = field(default_factory=dict)
     spread_limit: float = math.inf
+    noise: float = 0
+    folds: Mapping[str, float] = field(default_factory=dict)
 
 
 class RateController(ABC):

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from .statistics import NoiseCost, UpdateStats
 
+# What keeping only signs adds to normal values, over their energy.
+SIGN_NOISE = math.pi / 2 - 1
+
 _MEMORY = 0.9  # The weight of earlier rounds in the stiffness.
 _STANDARD_ERRORS = 4
 # The signal is a difference of two noisy figures, so it is taken as at least this share of noise.
@@ -59,13 +62,17 @@ class NoiseMeter:
             own.add([] if stats.is_replaced else [stats])
             inherited = min(self._record.known or 0, own.at_most)
             stiffness = 1 if stats.is_replaced else own.known or inherited
-            costs[name] = NoiseCost(stiffness, self._signal(name, stats))
+            is_like_record = stats.is_weight and not own.known
+            at_most = min(own.at_most, self._record.at_most if is_like_record else 1)
+            costs[name] = NoiseCost(stiffness, self._signal(name, stats), max(at_most, stiffness))
         return costs
 
     def _signal(self, name: str, stats: UpdateStats) -> float:
         """A running mean, which keeps up when a run converges and the signal falls fast."""
-        noise = stats.noise / stats.replies
-        signal = max(stats.aggregate - noise, _LEAST_SIGNAL * noise)
+        aggregate, noise = stats.aggregate, stats.noise / stats.replies
+        if stats.folds:  # Unfolding copies each sum, with the noise of its sign, to many values.
+            aggregate, noise = aggregate / stats.folds, SIGN_NOISE * stats.energy / stats.replies
+        signal = max(aggregate - noise, _LEAST_SIGNAL * noise)
         before = self._signals.get(name, signal)
         self._signals[name] = min(before + _SIGNAL_RISE * (signal - before), 2 * signal)
         return self._signals[name]

@@ -8,13 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedcomp._compressors.parts.normal_rounding import bits_for, noise_at
+
 from .controller import DownlinkTarget, RateController, RatePlan, TensorLimits, uplink_at
+from .folds import plan_folds
 from .statistics import DownloadStats, NoiseCost, RoundStats, UpdateStats
 from .steps import bits_for_noise, nominal_noise, ordinary
 
 # The weights' share of noise may grow in line with the rounds at first, and later as their log.
 _EARLY_ROUNDS = 100
 _MOST_BITS = 6
+_LEAST_SKETCH_NOISE = 2**-10
 # When downloads are dear, starving the uplink saves little, and its noise makes them dearer.
 _LEAST_SHARE_OF_DOWNLINK = 0.3
 _MEMORY = 0.9  # The weight of earlier rounds.
@@ -26,6 +30,16 @@ _RANDOM_START_ALLOWANCE, _STIFF = 10, 0.05
 _DOWNLINK_ALLOWANCE, _STIFF_FOR_DOWNLINK = 40, 0.01
 # One tensor may drift this many times as fast as its record.
 _ONE_TENSOR = 2.8
+# The weights together may have this part of the undone share that one of them may.
+_RECORD_SHARE = 2 / 3
+# A strategy that rescales the mean takes noise for curvature, so gets this part of the most noise.
+_IF_RESCALED = 1 / 4
+# The square of the distance to an optimum falls by twice the stiffness a round. This is faster.
+_CONVERGENCE = 3
+# Training is slow until it has had the time to undo this share of an error.
+_SLOW = 0.1
+# A client refuses to fold an update that is this many times as noisy as was planned.
+_SURPRISE = 16
 # A running average, such as momentum, is stiff and changes by this share of its variance.
 _AVERAGE_CHANGE = 1 / 16
 # It is replaced over a few rounds, so its error may have only this share of its variance.
@@ -66,6 +80,14 @@ class Preset:
     # The largest step, over a tensor's mean magnitude.
     coarsest: float
     rough_start: bool
+    # The first download's step, over a tensor's mean magnitude.
+    first_step: float
+    # A sketched reply's noise for each client of the round: where the stiffness is unknown, and at
+    # most. The third figure bounds it however many they are.
+    sketch_noise: tuple[float, float, float]
+    # The drift of a model that did not start as a random draw.
+    trained_drift: float
+    folds: bool
 
     def least_bits(self, cohort: int) -> float:
         return max(self.lone_uplink_bits / math.sqrt(cohort), self.least_uplink_bits)
@@ -91,6 +113,10 @@ BALANCED = Preset(
     balance=(0.9, 0.8),
     coarsest=0.5,
     rough_start=False,
+    first_step=1 / 8,
+    sketch_noise=(0.15, 1.5, 5),
+    trained_drift=0.2,
+    folds=False,
 )
 MAX = Preset(
     lone_uplink_bits=0.19,
@@ -102,6 +128,10 @@ MAX = Preset(
     balance=(1.25, 1.25),
     coarsest=3,
     rough_start=True,
+    first_step=1 / 3,
+    sketch_noise=(0.6, 4, 40),
+    trained_drift=0.6,
+    folds=True,
 )
 PRESETS = {"balanced": BALANCED, "max": MAX}
 
@@ -113,9 +143,13 @@ class PresetController(RateController):
     be too high at that rate is then refined, up to exact.
     """
 
-    def __init__(self, preset: Preset) -> None:
-        self._preset, self._cohort = preset, 1
+    def __init__(self, preset: Preset, *, is_rescaled: bool = False) -> None:
+        self._preset, self._cohort, self._is_rescaled = preset, 1, is_rescaled
         self._drawn: Collection[str] = ()
+        self._foldable: Collection[str] = ()
+        self._first_spreads: dict[str, float] = {}
+        self._harmless: dict[str, float] = {}  # The variance of a published error.
+        self._weights: list[tuple[UpdateStats, NoiseCost]] = []  # Those that speak for the record.
         self.rounds = 0  # How many have shown an update.
         # The mean magnitude of a client's update, and the typical one of the weights that move.
         self._update = self._weight = 0.0
@@ -126,53 +160,105 @@ class PresetController(RateController):
 
     def observe(self, stats: RoundStats) -> None:
         self._cohort = stats.cohort or self._cohort
-        self._drawn = stats.drawn
+        self._drawn, self._foldable = stats.drawn, stats.foldable
         if self.rounds:
             self._observe_downloads([d for d in stats.downloads if d.versions_behind != 0])
         self.rounds += bool(stats.tensors)
         for name, tensor in stats.tensors.items():
             self._latest[name] = tensor, stats.costs.get(name, NoiseCost(0, 0))
-        if weights := [t for t in stats.tensors.values() if t.is_weight and t.update]:
+            self._first_spreads.setdefault(name, tensor.spread)
+            self._observe_harm(name, *self._latest[name])
+        if weights := [
+            self._latest[n] for n, t in stats.tensors.items() if t.is_weight and t.update
+        ]:
             self._observe_weights(weights)
-            self._observe_aggregation(weights)
+            self._observe_aggregation([tensor for tensor, _ in weights])
 
     def plan(self) -> RatePlan:
         preset, needed = self._preset, self._needed_bits()
         least = preset.least_bits(self._cohort)
         bits = max(needed, _LEAST_SHARE_OF_DOWNLINK * self._download_bits)
+        noise = self._sketch_noise()
+        downlink_bits = preset.balance[0] * least + preset.balance[1] * (needed - least)
+        if self._weights:
+            downlink_bits = preset.balance[0] * bits_for(noise)
+        noise = min(noise, noise_at(_LEAST_SHARE_OF_DOWNLINK * self._download_bits))
         if self._was_odd or not self._is_averaged:
-            bits = max(bits, NOT_AVERAGED_BITS)
+            bits, noise = max(bits, NOT_AVERAGED_BITS), 0
         limits = {
             name: TensorLimits(
                 math.sqrt(stats.energy) * (_LONGEST_STRIDE if stats.is_followed else 1),
                 math.sqrt(_bearable(stats, cost, self._shares(name, cost).down)),
+                math.sqrt(self._harmless[name]),
+                is_slow=cost.at_most * self.rounds < _SLOW,
             )
             for name, (stats, cost) in self._latest.items()
         }
         # Bytes grow as sqrt(staleness) / step and harm as step^2, which gives the sixth root.
         downlink = DownlinkTarget(
-            preset.balance[0] * least + preset.balance[1] * (needed - least),
+            downlink_bits,
             preset.coarsest,
             preset.rough_start,
             stretch=self._staleness ** (1 / 6),
             tensors=limits,
+            first_step=preset.first_step,
         )
         spread_limit = (
             _ONE_TENSOR * self._cohort * self._drift if self.rounds else preset.first_noise
         )
-        return RatePlan(uplink_at(bits), downlink, self._noise_limits(bits), spread_limit)
+        folds = self._folds() if noise else {}
+        for name, count in folds.items():
+            stats, _ = self._latest[name]
+            spread_limit = max(spread_limit, _SURPRISE * count * stats.energy / stats.spread)
+        noise_limits = {n: x for n, x in self._noise_limits(bits, noise).items() if n not in folds}
+        return RatePlan(uplink_at(bits), downlink, noise_limits, spread_limit, noise, folds)
+
+    def _folds(self) -> dict[str, float]:
+        found = {
+            name: (stats, cost)
+            for name, (stats, cost) in self._latest.items()
+            if name in self._foldable and stats.is_weight and stats.energy and stats.spread
+        }
+        if not (self._preset.folds and found):
+            return {}
+        return plan_folds(found, self._first_spreads, self._cohort, self.rounds)
+
+    def _sketch_noise(self) -> float:
+        """Start from a safe noise. Go above it on evidence of no harm, and below it on harm."""
+        safe, most, ceiling = self._preset.sketch_noise
+        most = min(most * self._cohort, ceiling) * (_IF_RESCALED if self._is_rescaled else 1)
+        safe = min(safe * self._cohort, most)
+        if not self._weights:
+            return most if self._drawn and self._preset.rough_start else safe
+        sizes = [stats.values for stats, _ in self._weights]
+        figures = [
+            (t.energy, c.signal, t.energy * c.stiffness, t.energy * c.at_most)
+            for t, c in self._weights
+        ]
+        energy, signal, *undone = np.average(figures, axis=0, weights=sizes).tolist()
+        if not energy:
+            return safe
+
+        def bearable(stiffness: float) -> float:
+            share = _RECORD_SHARE * self._preset.shares(stiffness, is_drawn=bool(self._drawn)).up
+            return float(self._cohort * NoiseCost(stiffness, signal).bearable(share) / energy)
+
+        measured, at_worst = (bearable(x / energy) for x in undone)
+        by_drift = self._cohort * self._drift * self._weight**2 / energy
+        return float(max(min(max(safe, at_worst), measured, by_drift, most), _LEAST_SKETCH_NOISE))
 
     @property
     def _drift(self) -> float:
         """The variance that this round's noise may add to the weights, over their square."""
-        return self._preset.drift / (self.rounds + _EARLY_ROUNDS)
+        drift = self._preset.drift if self._drawn else self._preset.trained_drift
+        return drift / (self.rounds + _EARLY_ROUNDS)
 
     def _shares(self, name: str, cost: NoiseCost) -> Shares:
         return self._preset.shares(cost.stiffness, is_drawn=name in self._drawn)
 
-    def _noise_limits(self, bits: float) -> dict[str, float]:
+    def _noise_limits(self, bits: float, noise: float) -> dict[str, float]:
         """Each limit takes a few bytes of every download, so only those that may bind are kept."""
-        usual, limits = nominal_noise(bits), {}
+        usual, limits = max(nominal_noise(bits), noise), {}
         for name, (stats, cost) in self._latest.items():
             if stats.energy:
                 share = self._shares(name, cost).up
@@ -181,6 +267,16 @@ class PresetController(RateController):
                     limits[name] = limit
         return limits
 
+    def _observe_harm(self, name: str, stats: UpdateStats, cost: NoiseCost) -> None:
+        """A falling learning rate does not make an error more harmful, though its share grows.
+
+        So what was harmless stays so, until training has had the time to get nearer than that.
+        """
+        worst = cost._replace(stiffness=cost.at_most)
+        earlier = self._harmless.get(name, 0) * max(1 - _CONVERGENCE * cost.at_most, 0)
+        now = _bearable(stats, worst, self._shares(name, worst).down) if cost.at_most else 0
+        self._harmless[name] = max(now, earlier)
+
     def _observe_downloads(self, downloads: Sequence[DownloadStats]) -> None:
         if downloads:
             bits = sum(min(download.bits, 1) for download in downloads) / len(downloads)
@@ -188,9 +284,10 @@ class PresetController(RateController):
         if ages := [age for _, age in downloads if age]:
             self._staleness += (1 - _MEMORY) * (sum(ages) / len(ages) - self._staleness)
 
-    def _observe_weights(self, found: Sequence[UpdateStats]) -> None:
-        usual = ordinary([t.update for t in found], [t.values for t in found])
-        found = list(itertools.compress(found, usual))
+    def _observe_weights(self, weights: Sequence[tuple[UpdateStats, NoiseCost]]) -> None:
+        usual = ordinary([t.update for t, _ in weights], [t.values for t, _ in weights])
+        self._weights = list(itertools.compress(weights, usual))
+        found = [tensor for tensor, _ in self._weights]
         sizes = [t.values for t in found]
         self._update = float(np.average([t.update for t in found], weights=sizes))
         # A geometric mean, so that a large embedding does not speak for small weights.

@@ -3,6 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
+from fedcomp._compressors.parts.normal_rounding import noise_at
+
 from .controller import DownlinkTarget, RateController, RatePlan, uplink_at
 from .presets import MAX
 from .statistics import RoundStats
@@ -41,7 +43,8 @@ class RatioController(RateController):
     def plan(self) -> RatePlan:
         is_tight = _TOLERANCE * self._bits * (self._rounds or 100) < _FIRST_DOWNLOAD_BITS
         target = DownlinkTarget(self._downlink_bits, MAX.coarsest, is_tight, min_bytes=0)
-        return RatePlan(uplink_at(self._uplink_bits, min_bytes=0), target)
+        bits = self._uplink_bits
+        return RatePlan(uplink_at(bits, min_bytes=0), target, noise=noise_at(bits))
 
     def _rebalance(self, done: Sequence[Traffic]) -> None:
         """Set the rates of the next round from the rounds that are done."""

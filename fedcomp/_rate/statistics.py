@@ -1,5 +1,6 @@
 """What a rate controller is told about a round."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -35,6 +36,8 @@ class UpdateStats(NamedTuple):
         median does when most replies round to zero.
     is_mean
         False if the server's move was seen to be no weighted mean of the updates.
+    folds
+        If all clients folded it alike, how many values a sum held.
     """
 
     values: int
@@ -53,6 +56,12 @@ class UpdateStats(NamedTuple):
     is_followed: bool = True
     still: float = 0
     is_mean: bool = True
+    folds: float = 0
+
+    @property
+    def added(self) -> float:
+        """The variance that compression added to the model. A shared fold's does not average."""
+        return self.aggregate * math.pi / 2 if self.folds else self.noise / self.replies
 
 
 class NoiseCost(NamedTuple):
@@ -64,10 +73,13 @@ class NoiseCost(NamedTuple):
         The share of a random error in the tensor that a round of training takes back.
     signal
         The mean square of the aggregate, without the noise.
+    at_most
+        A bound on the stiffness, which holds even where that is too small to measure.
     """
 
     stiffness: float
     signal: float
+    at_most: float = 1
 
     def undone_share(self, variance: float) -> float:
         """Return the share of the next round's work that goes into undoing this much noise."""
@@ -90,6 +102,7 @@ class RoundStats:
     """``cohort`` clients are about to train. ``traffic`` has the run's finished rounds.
 
     ``drawn`` has the tensors of a first model that looked, as a whole, freshly drawn.
+    ``foldable`` has those that nothing but noise keeps from being folded both ways.
     """
 
     cohort: int = 0
@@ -98,3 +111,4 @@ class RoundStats:
     traffic: Sequence[Traffic] = ()
     costs: Mapping[str, NoiseCost] = field(default_factory=dict)
     drawn: Collection[str] = ()
+    foldable: Collection[str] = ()

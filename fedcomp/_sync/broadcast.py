@@ -79,12 +79,15 @@ class Broadcast:
         terms, sent, lineage = self.terms, self.publication, self.lineage
         assert terms
         base = sent.view(format_version).version
+        fold = terms.guide.fold
         upload = Upload(
-            data, sent.exact, base, lambda v: asked if v == FIRST_VERSION else terms.uplink
+            data, sent.exact, base, lambda v: asked if v == FIRST_VERSION else terms.uplink, fold
         )
         self.journal.note_costs(lineage.name, "bytes_up", upload.costs)
         sampler = lineage.sampler if self.is_measured and not terms.is_private else None
         found = checked_tensors(upload, sent, node, sampler, terms.norm_bound)
+        if fold:
+            fold.note_reply(upload.weak_lines())
         lineage.note_upload(self.round_index, sent)
         if not terms.is_private:
             lineage.publisher.replied.note(

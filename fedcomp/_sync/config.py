@@ -46,6 +46,9 @@ class Requirements:
         cancels only in a mean.
     known_aggregation
         Whether Flower's own code combines the replies, so that how it does need not be measured.
+    rescales, keeps_model
+        Whether it divides the mean by its running size, as FedAdam does, and whether its next model
+        depends on more than the last one sent and this round's replies.
     equal_shapes
         Whether a reply of another shape than the rest would end the run.
     secure_sum
@@ -56,6 +59,8 @@ class Requirements:
     privacy_wrapper: str | None = None
     not_averaging: str | None = None
     known_aggregation: bool = False
+    rescales: bool = False
+    keeps_model: bool = False
     equal_shapes: bool = False
     secure_sum: bool = False
 
@@ -149,6 +154,13 @@ class Config:
         )
 
     @property
+    def may_fold(self) -> bool:
+        """Whether the options and the strategy allow the server to adopt what clients decode."""
+        needs = self.requirements
+        is_ruled_out = needs.keeps_model or needs.privacy_wrapper or needs.secure_sum
+        return self.preset == "max" and not (self.uplink or self.downlink or is_ruled_out)
+
+    @property
     def forcing_options(self) -> str:
         """The options that keep the rates from backing off, as the user would write them."""
         forced = {
@@ -178,12 +190,14 @@ class Config:
     def controller(self, planned_rounds: int | None) -> RateController:
         if self.ratio:
             return RatioController(self.ratio, planned_rounds)
-        return PresetController(PRESETS.get(self.preset, BALANCED))
+        return PresetController(
+            PRESETS.get(self.preset, BALANCED), is_rescaled=self.requirements.rescales
+        )
 
     def override(self, plan: RatePlan) -> RatePlan:
         """Put whatever is fixed in place of what a controller planned."""
         if self.uplink or self.preset == "lossless":
-            plan = replace(plan, uplink=self.uplink or RAW)
+            plan = replace(plan, uplink=self.uplink or RAW, noise=0)
         if isinstance(rate := self.downlink, Entropy):
             target = DownlinkTarget(rate.bits, _COARSEST_AT_A_FIXED_RATE, min_bytes=rate.min_bytes)
             plan = replace(plan, downlink=target)

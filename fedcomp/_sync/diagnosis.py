@@ -73,7 +73,7 @@ class Diagnosis:
             if name in found:
                 role, stats = found[name]
                 noise = stats.noise / stats.energy if stats.energy else None
-                share = costs[name].undone_share(stats.noise / stats.replies)
+                share = costs[name].undone_share(stats.added)
             elif found and role is not Role.EXACT:
                 role = Role.FROZEN
             rows[name] = TensorRound(role, noise, share, _gap(sent, name))
@@ -113,7 +113,9 @@ class Diagnosis:
 
 
 def _is_harmful(stats: UpdateStats, cost: NoiseCost, is_drawn: bool, is_forced: bool) -> bool:
-    noise, allowed = stats.noise / stats.replies, MAX.shares(cost.stiffness, is_drawn=is_drawn)
+    noise, allowed = stats.added, MAX.shares(cost.stiffness, is_drawn=is_drawn)
+    if stats.folds:  # Folding has its own limits, and ends where they cannot be met.
+        return False
     return (
         cost.undone_share(noise) > _HARMFUL * allowed.up
         or cost.undone_share(stats.error) > _HARMFUL_GAP * allowed.down

@@ -32,7 +32,7 @@ from .proposals import Ask, read_proposal
 _MOST_MISSES = 2
 _LONGEST_REASON = 1000
 # Asking a new node which formats it reads takes an exchange, which pays from this many bytes.
-_WORTH_ASKING = 2**18
+_WORTH_ASKING = 2**15
 
 
 class Phase(enum.Enum):
@@ -64,7 +64,6 @@ class Exchange:
         self._stages = {k: a.first_stage for k in broadcasts if (a := self._agreement(k))}
         self._misses, self._format_version = 0, version_for(node.reads)
         self._asked: dict[str, Compressor] = {}  # The uplink that each download's body named.
-        self._checkpoint: frozenset[bytes] = frozenset()
         self._error: ErrorReply | None = None  # The one that is being probed.
         # The app's own reply, and its key for each sent record whose update the client holds.
         self._first_reply: Reply | None = None
@@ -173,7 +172,7 @@ class Exchange:
             stage = self._stages.get(key)
             request = UploadRequest(str(self._asked[key]), self._nonce, self._cap, received, stage)
         place = self._place(broadcast)
-        inventory = ClientInventory(self._node.held.get(place), self._checkpoint)
+        inventory = ClientInventory(self._node.held.get(place), self._node.checkpoint)
         return broadcast.download(inventory, request, self._format_version, place[1])
 
     def _on_error(self, error: ErrorReply) -> Outcome:
@@ -217,14 +216,14 @@ class Exchange:
             if self._misses > _MOST_MISSES:
                 raise PayloadError(f"it could not read the model: {miss.reason!r}")
             self._note("sent again", miss.reason)
-        self.phase, self._checkpoint = Phase.WORK, frozenset()
+        self.phase, self._node.checkpoint = Phase.WORK, frozenset()
         self._format_version = version_for(miss.reads)
         trusted = miss.inventories if self._misses < _MOST_MISSES else {}
         for key, broadcast in self.broadcasts.items():
             inventory = trusted.get(key, ClientInventory())
             self._node.held[self._place(broadcast)] = inventory.digest
             shared = inventory.checkpoint & {t.name for t in broadcast.publication.origin.values()}
-            self._checkpoint |= shared
+            self._node.checkpoint |= shared
             broadcast.lineage.note_checkpoint(found=bool(shared))
         return Pending.RESEND
 

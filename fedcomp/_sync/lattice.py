@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -78,15 +78,20 @@ class Uniform(Lattice):
         self.field = field or ([_SCALED, code, *write_scales(scales)] if scales else code)
 
     def integers(self, x: Array) -> Array:
+        integers = np.empty(x.size, np.int32)
+        for where, steps in self.in_steps(x):
+            integers[where] = np.rint(steps, out=steps)
+        return integers
+
+    def in_steps(self, x: Array) -> Iterator[tuple[slice, Array]]:
+        """Yield runs of the flat tensor, as numbers of steps."""
         flat = (self.scales.divide(tensors.widen(x)) if self.scales else x).reshape(-1)
-        integers = np.empty(len(flat), np.int32)
         for start in range(0, len(flat), _CHUNK):
             with np.errstate(over="ignore", invalid="ignore"):
                 scaled = tensors.cast(flat[start : start + _CHUNK], FLOAT32) / np.float32(self.step)
             # Only a prediction from very different values can be out of range, or NaN.
             np.fmin(np.fmax(scaled, -(2.0**30), out=scaled), 2.0**30, out=scaled)
-            integers[start : start + _CHUNK] = np.rint(scaled, out=scaled)
-        return integers
+            yield slice(start, start + _CHUNK), scaled
 
     def values(self, integers: Array, dtype: DType) -> Array:
         with np.errstate(over="ignore"):
@@ -190,6 +195,10 @@ class LatticeTensor:
         """Return a fresh, wide copy of the integers, rescaled if the lattice is another."""
         integers = self.integers if lattice == self.lattice else lattice.integers(self.values())
         return integers.astype(lattice.wide_type(self.tensor_spec.dtype))
+
+    @functools.cached_property
+    def non_zeros(self) -> int:
+        return int(np.count_nonzero(self.integers))
 
     @functools.cached_property
     def digest(self) -> bytes:

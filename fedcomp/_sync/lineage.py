@@ -16,6 +16,7 @@ from .config import Config
 from .diagnosis import Diagnosis
 from .downlink.publication import Publication
 from .downlink.publisher import Publisher, same_model
+from .folding.state import Folding
 from .rebase import rebase_model
 from .tensor_roles import Role
 from .uplink.guide import Protection
@@ -45,7 +46,7 @@ class Lineage:
         )
         self.controller = config.controller(planned_rounds)
         self.sampler = UpdateSampler(checks_mean=not config.requirements.known_aggregation)
-        self.norms, self.meter = NormHistory(), NoiseMeter()
+        self.norms, self.meter, self.folding = NormHistory(), NoiseMeter(), Folding()
         self.latest: dict[str, tuple[Role, UpdateStats]] = {}
         self.costs: dict[str, NoiseCost] = {}
         # What the controller has not been told yet.
@@ -110,13 +111,26 @@ class Lineage:
         if not self.publisher.last and not self.slot:
             floats = {name: x for name, x in model.items() if not tensor_roles.must_be_exact(x)}
             self.drawn = frozenset(random_start.untrained(floats))
-        self.controller.observe(
-            RoundStats(cohort, self._stats, self._downloads, finished, self.costs, self.drawn)
-        )
+            if self._config.may_fold:
+                self.folding.offer(model, self.drawn - self._config.exact_names(self.key, model))
+        measured = self._stats, self._downloads, finished, self.costs
+        self.controller.observe(RoundStats(cohort, *measured, self.drawn, self.folding.candidates))
         self._stats, self._downloads = {}, []
         if self._checkpoint_found is False:
             self.publisher.origin.clear()
-        return self._config.override(self.controller.plan())
+        plan = self._config.override(self.controller.plan())
+        # A model that is only evaluated, or whose training cannot be measured, must arrive finely.
+        needs = self._config.requirements
+        if not cohort or needs.privacy_wrapper or needs.secure_sum:
+            return replace(plan, downlink=replace(plan.downlink, first_step=None))
+        return plan
+
+    def adopt(self, model: Mapping[str, Array]) -> dict[str, Array]:
+        """Judge a folded round, and return the tensors that clients will decode from its model."""
+        self.close_round(model)
+        adopted = self.folding.adopt(model)
+        self.sampler.note_adoption(model, adopted)
+        return adopted
 
     def publish(
         self, model: Mapping[str, Array], plan: RatePlan, *, is_one_of_many: bool
@@ -132,4 +146,12 @@ class Lineage:
         exact = self._config.exact_names(self.key, model)
         # A model that is told from the first one only later has been trained, however it looks.
         target = replace(plan.downlink, rough_start=False) if self.slot else plan.downlink
-        return self.publisher.publish(model, target, exact=exact, per_client_models=is_one_of_many)
+        if is_one_of_many:
+            self.folding.stop()
+        return self.publisher.publish(
+            model,
+            target,
+            exact=exact,
+            per_client_models=is_one_of_many,
+            adopted=self.folding.claim(model),
+        )

@@ -20,6 +20,8 @@ class Node:
         False once a node of the first format has refused an exact upload, as under its own cap.
     held
         The version in each slot of each record.
+    checkpoint
+        The hashes of the first model's tensors that it has.
     received
         By lineage, the nonce of the last upload that counts as received.
     """
@@ -28,6 +30,7 @@ class Node:
     reads: int = FIRST_VERSION
     takes_exact: bool = True
     held: dict[tuple[str, int], bytes | None] = field(default_factory=dict)
+    checkpoint: frozenset[bytes] = frozenset()
     received: dict[str, int | None] = field(default_factory=dict)
 
 

@@ -4,11 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.summable.maxnorm import max_norm_methods
 from fedcomp._rate.controller import RatePlan
 from fedcomp._rate.ratio import explain_miss
 from fedcomp._rate.traffic import Traffic
 from fedcomp._wire.envelope import fingerprint
+from fedcomp._wire.versions import FIRST_VERSION
 
 from . import log
 from .agreement import NormAgreement
@@ -44,6 +46,11 @@ class ServerSession:
         The length of the run, if it is known.
     channel_of
         Gives the name under which a record's versions are kept, from its key.
+
+    Attributes
+    ----------
+    adopts
+        Whether the driver gives each aggregate to :meth:`adopt`. Without that, nothing is folded.
     """
 
     def __init__(
@@ -59,7 +66,7 @@ class ServerSession:
         self._nodes, self._batches = Nodes(), 0
         self._unmatched = list(config.exact)  # The patterns that nothing sent so far has matched.
         # Whether this round has sent training messages, and whether an answer has come since.
-        self._has_trained = self._is_answered = False
+        self._has_trained = self._is_answered = self.adopts = False
 
     def require(self, requirements: Requirements) -> None:
         """Serve another strategy. Its records start afresh, with nothing measured before."""
@@ -102,6 +109,17 @@ class ServerSession:
             exchanges.append(Exchange(instruction, mine, node, self.ledger, nonce, cap))
         return exchanges
 
+    def adopt(self, model: Mapping[str, Array]) -> dict[str, Array]:
+        """Return the tensors to put in place of those in a strategy's aggregate of a round.
+
+        After a folded round, these are what clients will decode. Otherwise there are none.
+        """
+        return next((x.adopt(model) for x in self._lineages() if x.folding.is_open), {})
+
+    @property
+    def is_folding(self) -> bool:
+        return any(lineage.folding.is_open for lineage in self._lineages())
+
     def refuse_misshapen(self, done: Mapping[Exchange, Done]) -> dict[Exchange, Failed]:
         """Refuse replies whose names or shapes are not the majority's, if the strategy needs that.
 
@@ -124,9 +142,8 @@ class ServerSession:
 
     def take_stock(self) -> None:
         """Bring the diagnosis up to date, without waiting for the next batch."""
-        for channel in self._channels.values():
-            for lineage in channel.lineages:
-                lineage.close_round({})
+        for lineage in self._lineages():
+            lineage.close_round({})
 
     def check_ratio(self) -> None:
         """Warn, with the reason, if a ratio was asked for and the run is not near it."""
@@ -146,6 +163,22 @@ class ServerSession:
     def _wants_upload(self, instruction: Instruction) -> bool:
         is_off = self.config.preset == "off" or self.config.requirements.secure_sum
         return instruction.task is Task.TRAIN and not is_off
+
+    def _lineages(self) -> list[Lineage]:
+        return [lineage for channel in self._channels.values() for lineage in channel.lineages]
+
+    def _check_folding(self, lineage: Lineage, instructions: Sequence[Instruction]) -> None:
+        """Stop folding unless there is one model, and its clients can fold and follow it."""
+        if not (last := lineage.publisher.last) or not lineage.folding.candidates:
+            return
+        nodes = [self._nodes.seen(x.node) for x in instructions if x.task is not Task.OTHER]
+        is_older = any(x.has_mod is not None and x.reads == FIRST_VERSION for x in nodes)
+        is_private = any(instruction.clients_clip for instruction in instructions)
+        if not self.adopts or is_older or is_private or len(self._lineages()) > 1:
+            lineage.folding.stop()
+        elif any(instruction.task is Task.TRAIN for instruction in instructions):
+            ages = [last.versions_since(x.held.get((lineage.key, lineage.slot))) for x in nodes]
+            lineage.folding.note_participation(sum(age in (0, 1) for age in ages) / len(ages))
 
     def _channel(self, key: str) -> Channel:
         if (name := self._channel_of(key)) not in self._channels:
@@ -207,6 +240,7 @@ class ServerSession:
             lineage, is_shared = (
                 (channel.lineages[0], True) if models[1:] else channel.lineage_for(models[0])
             )
+            self._check_folding(lineage, instructions)
             plan = lineage.plan(models[0], cohort, self.ledger.traffic.rounds[:-1])
             for group, model in zip(groups, models, strict=True):
                 found = _Published(

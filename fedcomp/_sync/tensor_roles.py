@@ -63,6 +63,8 @@ class Content:
         The mean distance from its mean, and its largest magnitude, once those are divided out.
     offset_bits
         How many leading bits of a value say nothing, since its row or column shares them.
+    has_zeros, is_sparse
+        Whether any entry is zero, and whether so many are that publishing must make no new ones.
     """
 
     role: Role
@@ -71,6 +73,7 @@ class Content:
     peak: float = 0
     offset_bits: float = 0
     is_sparse: bool = False
+    has_zeros: bool = False
 
 
 def content_of(x: Array, earlier: LineScales | None = None) -> Content:
@@ -96,13 +99,14 @@ def content_of(x: Array, earlier: LineScales | None = None) -> Content:
     sample = even.reshape(-1)[:: stride_for([x], _SAMPLE)]
     if not tensors.can_round(even) or value_scales.is_mixed(np.abs(sample[sample != 0])):
         return mixed
-    is_sparse = bool(np.count_nonzero(x) <= (1 - _SPARSE_SHARE) * x.size)
+    zeros = x.size - int(np.count_nonzero(x))
+    is_sparse = zeros >= _SPARSE_SHARE * x.size
     entries = sample[sample != 0] if is_sparse and sample.any() else sample
     magnitude = float(np.abs(entries - entries.mean(dtype=float)).mean()) or mean_magnitude(even)
     role = Role.UNEVEN if scales else Role.SPARSE if is_sparse else Role.WEIGHT
     role = Role.SHORT if is_short(x.shape) and not scales else role
     peak = tensors.peak((scales.divide(x) if scales else x) if offset_bits else even)
-    return Content(role, scales, magnitude, peak, offset_bits, is_sparse)
+    return Content(role, scales, magnitude, peak, offset_bits, is_sparse, zeros > 0)
 
 
 def role_of_reply(profile: ReplyProfile, shape: Shape, sent: Role | None) -> Role:

@@ -45,7 +45,10 @@ def uplink_terms(
             if role in (Role.MIXED, Role.UNEVEN)
             and not tensor_roles.is_short(sent.exact[name].shape)
         }
-        guide = UplinkGuide(protection, limits, plan.spread_limit, roles, seed)
+        fold = lineage.folding.begin(plan.folds, sent, seed)
+        guide = UplinkGuide(
+            protection, limits, plan.spread_limit, roles, seed, plan.noise, fold, sent.with_zeros
+        )
         if is_full and not config.max_upload_bytes:
             is_tiny = sum(x.nbytes for x in sent.exact.values()) <= tensor_roles.TINY_RECORD_BYTES
             older = RAW if is_tiny else first_format_uplink(uplink, lineage.latest, limits, exact)

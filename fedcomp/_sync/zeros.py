@@ -19,10 +19,14 @@ _MANY_SHRUNK = 12
 
 def may_have_meant_zeros(profile: ReplyProfile, dtype: DType) -> bool:
     """A quick test, which says whether :func:`meant_zeros` is worth its time."""
-    if profile.zeros - profile.kept_zeros > _by_chance(profile.size, dtype):
+    if has_new_zeros(profile, dtype):
         return True
     counts = profile.sent_zeros, profile.kept_zeros, profile.size - profile.sent_zeros
     return _are_held(*counts, profile.unchanged - profile.kept_zeros, profile.grown)
+
+
+def has_new_zeros(profile: ReplyProfile, dtype: DType) -> bool:
+    return profile.zeros - profile.kept_zeros > _by_chance(profile.size, dtype)
 
 
 def meant_zeros(reply: Array, sent: Array) -> Array:

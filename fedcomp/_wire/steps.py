@@ -10,6 +10,11 @@ def step_code(step: float) -> int:
     return (int.from_bytes(struct.pack(">f", step)) + 0xFFFF) >> 16
 
 
+def nearest_code(gain: float) -> int:
+    """Return the code nearest to a gain, which rounding up would bias."""
+    return step_code(min(max(gain, 2.0**-125), 2.0**127) * (1 - 2**-8.5))
+
+
 def step_value(code: object) -> float:
     pattern = expect_int(code, 0x0080, 0x7F7F, "the step") << 16
     return float(struct.unpack(">f", pattern.to_bytes(4))[0])

@@ -29,6 +29,7 @@ _NOT_AVERAGING = _SERVER_CLIPS + _classes(
 )
 # These rescale a mean, which the default's noise does not upset. Subclasses rarely change that.
 _ADAPTIVE = _classes("FedAdam", "FedYogi")
+_WITH_MOMENTUM = _ADAPTIVE + _classes("FedAvgM", "FedAdagrad")
 _TREES = _classes("FedXgbBagging", "FedXgbCyclic")
 
 
@@ -63,6 +64,8 @@ def requirements_of(strategy: object) -> Requirements:
         wrapper,
         first(_NOT_AVERAGING),
         known_aggregation=is_flowers or bool(first(_ADAPTIVE)),
+        rescales=bool(first(_ADAPTIVE)),
+        keeps_model=bool(first(_WITH_MOMENTUM)),
         equal_shapes=_needs_equal_shapes(strategy),
     )
 
@@ -73,7 +76,9 @@ def unstated_requirements(strategy: object) -> Requirements:
     if found.clipping is Clipping.SERVER:
         return replace(found, equal_shapes=False)
     return Requirements(
-        not_averaging=found.not_averaging, known_aggregation=found.known_aggregation
+        not_averaging=found.not_averaging,
+        known_aggregation=found.known_aggregation,
+        rescales=found.rescales,
     )
 
 

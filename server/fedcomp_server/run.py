@@ -1,5 +1,7 @@
 """What every wrapper keeps of a run."""
 
+from flwr.app import Array, ArrayRecord
+
 from fedcomp._flower import records
 from fedcomp._sync.config import Config
 from fedcomp._sync.server import ServerSession
@@ -13,3 +15,12 @@ class Run:
     def __init__(self, config: Config, planned_rounds: int | None = None) -> None:
         self.session = ServerSession(config, planned_rounds, records.channel)
         self.ledger, self.metrics = self.session.ledger, Metrics()
+
+    def adopted(self, aggregate: ArrayRecord) -> ArrayRecord:
+        """Return a strategy's new model, or after a folded round, what clients will decode."""
+        model = records.to_arrays(aggregate) if self.session.is_folding else None
+        if not model or not (adopted := self.session.adopt(model)):
+            return aggregate
+        return ArrayRecord(
+            {n: Array(adopted[n]) if n in adopted else x for n, x in aggregate.items()}
+        )

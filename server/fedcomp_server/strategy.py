@@ -106,8 +106,12 @@ class CompressedStrategy(flower.Strategy):
         self._begin(call.arguments.get("num_rounds"))
         proxy = _StrategyGrid(grid, self._run)
         log.info(f"compressing with {self._config}")
+        # Flower's own loop can run on this wrapper, which then sees each aggregate.
+        has_flowers_loop = getattr(self._inner.start, "__func__", None) is flower.Strategy.start
+        self._run.session.adopts = has_flowers_loop and self._config.may_fold
+        start = super().start if self._run.session.adopts else self._inner.start
         try:
-            result = self._inner.start(proxy, *args, **kwargs)
+            result = start(proxy, *args, **kwargs)
         finally:
             self._run.ledger.log_round()
         self._run.session.take_stock()
@@ -130,7 +134,8 @@ class CompressedStrategy(flower.Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        return self._inner.aggregate_train(server_round, replies)
+        arrays, metrics = self._inner.aggregate_train(server_round, replies)
+        return arrays and self._run.adopted(arrays), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -71,6 +71,8 @@ BITS = {
     "auto": SIZE * math.log2(64 * math.pi * math.sqrt(math.e)),
     "entropy": SIZE,
     "lowrank": SIZE,
+    "sketch": SIZE,
+    "fold": 64 * math.ceil(SIZE / 512) + 32,
     "qsgd": elias_bits,
     "qsgdbp": four_mode_bits,
     "spike_packing": SIZE,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedcomp_kernels import cpu, reference
+from fedcomp_kernels import cpu, folding, reference
 from fedcomp_kernels.operands import RUN, Difference
 
 SIZES = [0, 1, 7, 100, 127, 128, 129, 2047, 4097, 8192]
@@ -241,3 +241,23 @@ def test_triton_reaches_the_last_index_and_past_four_gigabytes():
         63,
     ]
     assert [whole[-1] for whole in gpu.gather([x, x], [None, None])] == [63, 63]
+
+
+FOLDS = [(1, 1), (64, 1), (100, 2), (5000, 1), (9000, 47), (8193, 129), (70_001, 1100)]
+if torch.cuda.is_available():
+    FOLDS += [(3_000_001, 46_876), (3_000_001, 999)]
+
+
+@pytest.mark.parametrize(("size", "columns"), FOLDS)
+def test_folding_and_unfolding(run, size, columns):
+    x, seed = awkward(size), 2**63 + size
+    sums = folding.fold(x, columns, seed)
+    assert_same(run("fold", x, columns, seed), sums)
+    assert_same(run("unfold", sums, size, seed), folding.unfold(sums, size, seed))
+
+
+def test_folding_reads_a_half_and_a_difference(run):
+    half = np.random.default_rng(0).standard_normal(3000).astype(ml_dtypes.bfloat16)
+    difference = Difference(half, np.arange(3000).astype(np.int8), 0.01, None, (3000,))
+    for x in half, difference:
+        assert_same(run("fold", x, 20, 1), folding.fold(x, 20, 1))

@@ -16,6 +16,8 @@ SPECS = [
     "topk(0.99, values=quantize(bits=8))",
     "randk(0.99)",
     "spike_packing",
+    "sketch(bits=0.2)",
+    "fold",
 ]
 
 

@@ -7,18 +7,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedcomp._arrays import tensors
+from fedcomp._arrays import backend, lines, tensors
 from fedcomp._arrays.tensors import Array, TensorSpec
 from fedcomp._compressors.base import RAW, EncodedTensor, exactly
+from fedcomp._compressors.parts.signs import read_signs
 from fedcomp._payload.methods import Methods
+from fedcomp._sync.folding.shared import SECOND_SEED, read_lines, read_seed, without_lines
 from fedcomp._sync.lattice import EXACT, Lattice, LatticeTensor, Uniform, read_lattice
 from fedcomp._wire.envelope import packed_length
-from fedcomp._wire.fields import PayloadError, expect, read_array, write_array
+from fedcomp._wire.fields import PayloadError, expect, expect_list, read_array, write_array
 from fedcomp._wire.integers import Coded, add_into, contexts_pay, write_dense, write_matrix
+from fedcomp._wire.steps import step_value
+from fedcomp_kernels.folding import ROWS
 
 from .checkpoints import Checkpoint
 
-_FULL, _LATTICE_DELTA, _COMPRESSED_DELTA, _FROM_PRETRAINED = range(4)
+_FULL, _LATTICE_DELTA, _COMPRESSED_DELTA, _FROM_PRETRAINED, _FOLDED_DELTA = range(5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +116,39 @@ class FromPretrained:
         return [_FROM_PRETRAINED, None, self.name]
 
 
-Change: TypeAlias = Full | LatticeDelta | CompressedDelta | FromPretrained
+@dataclass(frozen=True, eq=False)
+class FoldedDelta:
+    """The signs of a round's mean sums, unfolded and rounded to the lattice, which is a plain step.
+
+    ``data`` is ``[seed, gain, signs, weak lines, coded differences in those lines]``.
+    """
+
+    lattice: Lattice
+    data: list[Any]
+    stays: bool
+
+    def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
+        seed, gain, signs, weak, coded = expect_list(self.data, 5, "the folded difference")
+        (_, shape), count = tensor_spec, 8 * len(expect(signs, bytes, "the signs"))
+        is_matrix = isinstance(self.lattice, Uniform) and not lines.is_vector(shape)
+        if not is_matrix or count % ROWS or not 0 < count <= tensor_spec.size:
+            raise PayloadError("the fold does not fit the tensor")
+        kernels, seed = backend.cpu(), read_seed(seed)
+        with np.errstate(over="ignore", invalid="ignore"):
+            turned = read_signs(signs, count) * np.float32(step_value(gain))
+        sums = kernels.unfold(turned, count, seed + SECOND_SEED)
+        change = kernels.unfold(sums, tensor_spec.size, seed).reshape(shape)
+        integers = _needed(held).predict(self.lattice)
+        integers += self.lattice.integers(without_lines(change, read_lines(weak, shape)))
+        if coded is not None:
+            add_into(integers, coded)
+        return LatticeTensor(tensor_spec, self.lattice, integers)
+
+    def write(self, methods: Methods) -> list[Any]:
+        return [_FOLDED_DELTA, None if self.stays else self.lattice.field, self.data]
+
+
+Change: TypeAlias = Full | LatticeDelta | CompressedDelta | FromPretrained | FoldedDelta
 
 
 def read_change(
@@ -125,9 +161,10 @@ def read_change(
     kind, first, second = field
     if kind == _FULL:
         return Full(read_lattice(first, tensor_spec), second)
-    if kind == _LATTICE_DELTA:
+    if kind in (_LATTICE_DELTA, _FOLDED_DELTA):
         lattice = _needed(held).lattice if first is None else read_lattice(first, tensor_spec)
-        return LatticeDelta(lattice, second, stays=first is None)
+        delta = LatticeDelta if kind == _LATTICE_DELTA else FoldedDelta
+        return delta(lattice, second, stays=first is None)
     if kind == _COMPRESSED_DELTA and tensors.is_float(tensor_spec.dtype):
         gain = read_array(first, np.float32, 1, "the gain")[0]
         return CompressedDelta(

@@ -12,7 +12,7 @@ from fedcomp._sync.layout import Layout
 from fedcomp._sync.tensor_roles import Role
 from fedcomp._wire.versions import FIRST_VERSION
 
-from .changes import Change, FromPretrained, Full, LatticeDelta, cost, merge
+from .changes import Change, FoldedDelta, FromPretrained, Full, LatticeDelta, cost, merge
 
 _BOOKKEEPING = 200  # Bytes that Python spends on one tensor of one remembered version.
 
@@ -65,6 +65,7 @@ class Publication:
     exact: Mapping[str, Array]
     version: Version
     roles: Mapping[str, Role]
+    with_zeros: frozenset[str]
     history: tuple[Revision, ...]
     origin: Mapping[str, FromPretrained]
     coded_whole: dict[bytes, Full]  # A cache, by each tensor's digest.
@@ -108,7 +109,11 @@ class Publication:
                 )
             else:
                 changes = _changes(name, revisions, holds_newer, format_version)
-                routes.append(self._shortest(tensor, changes))
+                found = [self._shortest(tensor, changes)]
+                if checkpoint and behind > 1:  # A stale client never pays more than a new one.
+                    recalled = self._from_checkpoint(name, tensor, checkpoint)
+                    found.append(self._shortest(tensor, recalled))
+                routes.append(min(found, key=lambda route: sum(map(cost, route))))
         return (
             Route(None, {}, routes) if behind is None else Route(held, revisions[0].layout, routes)
         )
@@ -140,8 +145,8 @@ class Publication:
         if len(usable) == len(changes):
             merged = merge(usable, tensor.tensor_spec)
             spent = sum(map(cost, merged))
-            # Coding a whole tensor just to compare is slow, and under 2 bits a value, pointless.
-            if spent <= tensor.tensor_spec.size / 4 or spent <= cost(self._full(tensor)):
+            # Coding a whole tensor just to compare is slow, and it takes 2 bits a non-zero.
+            if 4 * spent <= tensor.non_zeros or spent <= cost(self._full(tensor)):
                 return merged
         return [self._full(tensor)]
 
@@ -158,6 +163,7 @@ def _changes(
     changes = [r.changes[name] for r in revisions[1:] if name in r.changes]
     if format_version == FIRST_VERSION:
         is_lost = bool(changes) and any(name in revision.newer for revision in revisions)
+        is_lost = is_lost or any(isinstance(change, FoldedDelta) for change in changes)
     else:
         is_lost = not holds_newer and name in revisions[0].newer
     return [None] if is_lost else changes

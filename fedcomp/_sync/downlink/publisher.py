@@ -13,6 +13,7 @@ from fedcomp._compressors.context import EncodeContext
 from fedcomp._rate.controller import DownlinkTarget
 from fedcomp._rate.steps import stride_for
 from fedcomp._sync import random_start, tensor_roles
+from fedcomp._sync.folding.adoption import Adopted
 from fedcomp._sync.lattice import (
     EXACT,
     Lattice,
@@ -28,7 +29,7 @@ from fedcomp._sync.tensor_roles import Content, Role
 from .changes import Change, CompressedDelta, FromPretrained, LatticeDelta
 from .checkpoints import WORTH_ASKING, name_of
 from .publication import Publication, Revision
-from .rounding import FIRST_STEP, first_lattice, rounded, still_fits
+from .rounding import FIRST_STEP, first_lattice, rounded, rounded_lazily, still_fits
 from .step_policy import Movement, StepPolicy
 
 # History may take as much memory as the model, or this much if that is more.
@@ -85,6 +86,7 @@ class Publisher:
         self.replied = Replied()
         self._contents: dict[str, Content] = {}
         self._still_for: Counter[str] = Counter()
+        self._once_adopted: set[str] = set()
 
     def publish(
         self,
@@ -93,11 +95,13 @@ class Publisher:
         *,
         exact: Collection[str] = (),
         per_client_models: bool = False,
+        adopted: Mapping[str, Adopted] | None = None,
     ) -> Publication:
         """Publish a model, unless it is the last one. Its arrays must not change afterwards.
 
         With ``per_client_models``, other clients are getting other models. One then tells nothing
-        of how the next has moved, so each is published as finely as a first download.
+        of how the next has moved, so each is published as finely as a first download. The
+        ``adopted`` tensors come with their published values already.
         """
         last = self.last
         if last and same_model(model, last.exact):
@@ -115,7 +119,13 @@ class Publisher:
         by_replies = *self.replied.integers, *self.replied.statistics, *discrete
         forced = {ties.get(name, name) for name in (*by_replies, *exact)}
         forced |= {name for name, x in distinct.items() if self._method_for(name, x.shape) == RAW}
-        new, changes = self._advance(distinct, old, forced, target, per_client_models)
+        ready = {n: x for n, x in (adopted or {}).items() if n in distinct and n not in forced}
+        others = {name: x for name, x in distinct.items() if name not in ready}
+        new, changes = self._advance(others, old, forced, target, per_client_models)
+        for name, found in ready.items():
+            new[name], changes[name] = found.published, found.change
+            self._contents[name] = Content(Role.WEIGHT)
+            self._once_adopted.add(name)
         for name, first in ties.items():
             new[name] = new[first]
             if name not in old or old[name] is not old.get(first):
@@ -133,6 +143,7 @@ class Publisher:
             model,
             version,
             {name: self._contents[ties.get(name, name)].role for name in model},
+            frozenset(name for name in model if self._contents[ties.get(name, name)].has_zeros),
             _trimmed((*(last.history if last else ()), revision), max(_LEAST_HISTORY, size)),
             self.origin,
             {t.digest: coded[t.digest] for t in version.values() if t.digest in coded},
@@ -195,6 +206,11 @@ class Publisher:
                 continue
             elif name in moves:
                 lattice = self._policy.moved(name, x, content, moves[name], lattice)
+                if held and (
+                    band := self._policy.band(content, moves[name], held.lattice, lattice)
+                ):
+                    new[name] = rounded_lazily(x, lattice, held, band)
+                    continue
             else:
                 lattice = first_lattice(x, content, lattice)
             new[name] = rounded(x, lattice, content)
@@ -223,11 +239,13 @@ class Publisher:
             if before is None or before.shape != x.shape or not tensors.can_round(before):
                 self._contents[name], self._still_for[name] = tensor_roles.content_of(x), 0
             elif tensor_roles.barely_differs(x, before, self.replied.dtypes.get(name)):
-                is_known = known and known.role is not Role.REPLACED
+                is_known = known and known.role is not Role.REPLACED and known.peak
                 self._contents[name] = known if known and is_known else tensor_roles.content_of(x)
                 self._still_for[name] += 1
             else:
                 content = tensor_roles.content_of(x, known.scales if known else None)
+                if name in self._once_adopted and self.replied.roles.get(name) is Role.WEIGHT:
+                    content = _without_zeros(content)
                 is_replaced = self.replied.roles.get(name) is Role.REPLACED
                 if content.role not in (Role.DISCRETE, Role.EXACT) and (
                     is_replaced or tensor_roles.was_replaced(x, before)
@@ -267,6 +285,12 @@ class Publisher:
 
 def same_model(a: Mapping[str, Array], b: Mapping[str, Array]) -> bool:
     return list(a) == list(b) and all(tensors.identical(a[name], b[name]) for name in a)
+
+
+def _without_zeros(content: Content) -> Content:
+    """An adopted tensor's zeros are those of its lattice, unless replies show pruning."""
+    role = Role.WEIGHT if content.role is Role.SPARSE else content.role
+    return replace(content, role=role, is_sparse=False, has_zeros=False)
 
 
 def _is_near(held: LatticeTensor, x: Array) -> bool:

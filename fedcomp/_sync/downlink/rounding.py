@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fedcomp._arrays import tensors
-from fedcomp._arrays.tensors import FLOAT32, Array, DType
+from fedcomp._arrays.tensors import FLOAT32, Array, DType, TensorSpec
 from fedcomp._sync import float_bits, tensor_roles
 from fedcomp._sync.lattice import EXACT, Lattice, LatticeTensor, Relative, SignedRelative, Uniform
 from fedcomp._sync.tensor_roles import Content, Role
@@ -83,6 +83,16 @@ def rounded(x: Array, lattice: Lattice, content: Content | None) -> LatticeTenso
         is_new_one = (abs(tensor.values().reshape(-1)) == 1) & (abs(flat) < 1 - 2**-19)
         integers = integers - np.sign(integers) * is_new_one
     return LatticeTensor(tensor.tensor_spec, lattice, integers)
+
+
+def rounded_lazily(x: Array, lattice: Lattice, held: LatticeTensor, band: float) -> LatticeTensor:
+    """Round to nearest, but let a value stay until it is ``band`` steps past the halfway point."""
+    assert isinstance(lattice, Uniform)
+    integers = held.predict(lattice)
+    for where, steps in lattice.in_steps(x):
+        moves = abs(steps - integers[where].astype(np.float32)) > 1 / 2 + band
+        np.copyto(integers[where], np.rint(steps), casting="unsafe", where=moves)
+    return LatticeTensor(TensorSpec.of(x), lattice, integers)
 
 
 def still_fits(held: LatticeTensor, x: Array, reply_type: DType | None) -> bool:

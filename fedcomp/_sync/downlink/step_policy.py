@@ -11,7 +11,7 @@ from fedcomp._arrays.tensors import Array
 from fedcomp._rate import steps
 from fedcomp._rate.controller import DownlinkTarget, TensorLimits
 from fedcomp._sync import random_start
-from fedcomp._sync.lattice import Lattice
+from fedcomp._sync.lattice import Lattice, Uniform
 from fedcomp._sync.tensor_roles import Content, Role
 
 from .rounding import FIRST_STEP, discrete_lattice, relative_lattice, uniform_lattice
@@ -25,6 +25,10 @@ _LIKE_SCALE = 1 / 2, 16
 _FAST, _MOST_COARSENING = 4, 3
 # A tensor that does not share the step gets at most this multiple of its own movement.
 _RESOLVED = 4
+_BAND, _WIDEST_BAND, _WIDEST_BAND_OF_A_CHANGE = 0.5, 1 / 8, 1 / 4
+_FIRST_UNEVEN_STEP = 1 / 8
+# Clients can follow a slow tensor on its first step, unless that is this many times its movement.
+_FOLLOWED = 256
 # Where nothing has been measured, a step is at most these shares of the movement and of the values.
 _BLIND_STEP = 1 / 2, 1 / 16
 
@@ -57,6 +61,8 @@ class StepPolicy:
         self._target = DownlinkTarget(1, 1)
         self._ideal = math.inf
         self._shares: dict[str, float] = {}  # Each weight's step, over the ideal one.
+        self._first_steps: dict[str, float] = {}
+        self._largest_moves: dict[str, float] = {}
 
     def plan(self, target: DownlinkTarget, weights: Mapping[str, tuple[int, Movement]]) -> None:
         """Settle on a step, from the size and the movement of each weight that has moved."""
@@ -95,8 +101,8 @@ class StepPolicy:
         if not content.role.is_weight and content.role is not Role.SHORT:
             finest = min(bearable, _RESOLVED * move.size) if move.size else bearable
             return relative_lattice(x, content, finest, old)
-        if content.scales:
-            bearable *= move.size / move.rms if move.rms else 1
+        per_error = move.size / move.rms if content.scales and move.rms else 1
+        bearable *= per_error
         coarsest = FIRST_STEP if content.role is Role.SHORT else target.coarsest
         if content.is_sparse or content.scales:  # A few values may carry most of such a tensor.
             coarsest = min(coarsest, 1 / 4)
@@ -106,24 +112,49 @@ class StepPolicy:
             step = min(step, _RESOLVED * move.size)
         if target.tensors is not None and not limits:
             step = min(step, _BLIND_STEP[0] * move.size, _BLIND_STEP[1] * content.magnitude)
+        if limits and isinstance(old, Uniform) and content.role.is_weight:
+            # A finer step costs every client a bit a value or more, so it needs a reason.
+            harmless = math.sqrt(12) * limits.harmless * per_error
+            if limits.is_slow and self._first_steps.get(name):
+                self._largest_moves[name] = max(move.size, self._largest_moves.get(name, 0))
+                floor = min(self._first_steps[name], _FOLLOWED * self._largest_moves[name])
+                harmless = max(harmless, floor)
+            step = max(step, min(old.step, harmless, coarsest * content.magnitude))
         # Changing a step costs about a bit a value, which a low rate takes long to earn back.
         return uniform_lattice(x, content, step, old, slack=max(1.7, 1.5 * target.bits**-0.15))
+
+    def band(self, content: Content, move: Movement, old: Lattice, new: Lattice) -> float:
+        """Return how many steps past the halfway point a value may be, and still stay as it is.
+
+        A value that wavers around that point would otherwise be sent again and again. The band is
+        about one round's movement, so clients lag by no more than that. When the step grows, it
+        also spares most of the values that were rounded the other way before.
+        """
+        if not (content.role.is_weight and isinstance(new, Uniform)) or content.has_zeros:
+            return 0
+        if isinstance(old, Uniform) and old.step < new.step:
+            return _WIDEST_BAND_OF_A_CHANGE
+        return min(_BAND * move.size / new.step, _WIDEST_BAND)
 
     def rough(
         self, model: Mapping[str, Array], contents: Mapping[str, Content]
     ) -> dict[str, Lattice]:
-        """Return coarse lattices for those tensors of a first model that are only a random draw."""
-        drawn = random_start.untrained(model) if self._target.rough_start else []
-        names = [name for name in drawn if contents[name].role is Role.WEIGHT]
+        """Return the lattices of a first model's weights, where training needs no fine ones."""
+        target, lattices = self._target, {}
+        drawn = random_start.untrained(model) if target.rough_start else []
+        names = [name for name in model if contents[name].role.is_weight]
         largest = max((model[name].size for name in names), default=1)
-        share = _ROUGH_SHARE * self._target.coarsest
-        return {
-            name: uniform_lattice(
-                x, contents[name], share * contents[name].magnitude * _fineness(x.size, largest)
-            )
-            for name, x in model.items()
-            if name in names
-        }
+        for name in names:
+            x, content = model[name], contents[name]
+            share = target.first_step or 0
+            if content.role is not Role.WEIGHT:  # A few values may carry most of such a tensor.
+                share = min(share, _FIRST_UNEVEN_STEP)
+            elif name in drawn:
+                share = _ROUGH_SHARE * target.coarsest
+            if (share := share * _fineness(x.size, largest)) > FIRST_STEP:
+                self._first_steps[name] = share * content.magnitude
+                lattices[name] = uniform_lattice(x, content, self._first_steps[name])
+        return lattices
 
     def _limits(self, name: str) -> TensorLimits | None:
         return (self._target.tensors or {}).get(name)

@@ -14,6 +14,7 @@ from fedcomp._sync.config import Config
 from fedcomp._sync.downlink.publication import Publication
 from fedcomp._sync.lineage import Lineage
 from fedcomp._sync.tensor_roles import Role
+from fedcomp._sync.uplink.sampler import Noise
 from fedcomp._wire.envelope import fingerprint
 
 from .plan import FINE, KEPT, MOST_COHORT, Plan, summable
@@ -92,7 +93,7 @@ class Forecast:
                 self._replaced.add(name)
             elif role in (Role.REPLACED, Role.DISCRETE):
                 role = Role.MIXED
-            lineage.sampler.add(name, x, sent.exact, sent.version, role, gain - 1)
+            lineage.sampler.add(name, x, sent.exact, sent.version, role, Noise(gain - 1))
         if summable(plan.uplink).k:
             lineage.sampler.forget_last_round()
         lineage.close_round({})

@@ -35,6 +35,7 @@ class Way(enum.IntEnum):
     RELATIVE = 7  # The values to a relative precision, which the server moves as for REBASED.
     REPLACED = 8  # The same, but taken as they are.
     WHOLE = 9  # Whole numbers, as differences from the nearest to those that were sent.
+    FOLDED = 10  # As UPDATE, but the signs of sums that all clients of the round form alike.
 
 
 UNCHANGED = [Way.UPDATE.value, 0]  # Method 0 without parts: all zeros.

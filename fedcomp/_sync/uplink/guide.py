@@ -2,10 +2,11 @@
 
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedcomp._sync.folding.shared import SharedFold
 from fedcomp._sync.tensor_roles import Role
 from fedcomp._wire.fields import expect, expect_int, expect_list
 
@@ -25,7 +26,9 @@ class Protection(enum.IntEnum):
 class UplinkGuide:
     """The limits are those of a rate plan. ``roles`` has the sent tensors that are mixed or uneven.
 
-    With a ``seed``, a client's rounding must not depend on its node id.
+    ``dense`` is the noise for weights that are sketched, or 0 if none may be. ``fold`` has those
+    that all clients fold alike. ``with_zeros`` has those that hold a zero on the server. With a
+    ``seed``, a client's rounding must not depend on its node id.
     """
 
     protection: Protection = Protection.MINIMAL
@@ -33,6 +36,9 @@ class UplinkGuide:
     spread_limit: float = math.inf
     roles: Mapping[str, Role] = field(default_factory=dict)
     seed: int | None = None
+    dense: float = 0
+    fold: SharedFold | None = None
+    with_zeros: Collection[str] = ()
 
     def write(self, names: Sequence[str]) -> dict[str, Any]:
         """Return the notes that say it, which name tensors by their position."""
@@ -44,7 +50,9 @@ class UplinkGuide:
         notes["limits"] = [number for pair in pairs for number in pair]
         for role in Role.MIXED, Role.UNEVEN:
             notes[role.value] = [i for i, name in enumerate(names) if self.roles.get(name) is role]
-        notes["seed"] = self.seed
+        notes["seed"], notes["dense"] = self.seed, noise_code(self.dense) or None
+        notes["zeros"] = [i for i, n in enumerate(names) if self.dense and n in self.with_zeros]
+        notes["fold"] = self.fold.write(names) if self.fold else None
         return {key: value for key, value in notes.items() if value not in (None, [])}
 
     @classmethod
@@ -64,6 +72,9 @@ class UplinkGuide:
                 for position in expect(notes.get(role.value, []), list, "the positions")
             },
             expect(notes["seed"], int, "the seed") if "seed" in notes else None,
+            noise_of(notes.get("dense", 0)),
+            SharedFold.read(notes["fold"], names) if "fold" in notes else None,
+            {named(i) for i in expect(notes.get("zeros", []), list, "the positions")},
         )
 
 

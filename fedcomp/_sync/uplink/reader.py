@@ -10,7 +10,10 @@ import numpy as np
 from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array, TensorSpec
 from fedcomp._compressors.base import Compressor
+from fedcomp._compressors.entropy import Entropy
+from fedcomp._compressors.sketch import Fold, Sketch
 from fedcomp._payload.methods import Methods
+from fedcomp._sync.folding.shared import SharedFold
 from fedcomp._sync.halves import as_loaded
 from fedcomp._sync.lattice import Version, digest_of, layout_of
 from fedcomp._sync.layout import read_layout
@@ -21,7 +24,9 @@ from fedcomp._wire.envelope import Kind, open_envelope
 from fedcomp._wire.fields import PayloadError, expect, expect_int, reading
 from fedcomp._wire.scales import read_scales
 from fedcomp._wire.shorthand import costs, lengthen
+from fedcomp_kernels.folding import ROWS
 
+from .dense import SKETCH
 from .fields import (
     UNCHANGED,
     Way,
@@ -32,12 +37,14 @@ from .fields import (
     read_whole,
     read_zeros,
 )
+from .folded import read_folded, weak_lines
 from .guide import noise_of
 from .relative import read_relative
 from .steps import is_uneven
 
 _ROLES = {
     Way.UPDATE: Role.WEIGHT,
+    Way.FOLDED: Role.WEIGHT,
     Way.VALUES: Role.REPLACED,
     Way.UNSIGNED: Role.ONE_SIGNED,
     Way.REPLACED: Role.REPLACED,
@@ -65,6 +72,7 @@ class Upload:
         exact: Mapping[str, Array],
         base: Version,
         uplink_for: Callable[[int], Compressor],
+        fold: SharedFold | None = None,
     ) -> None:
         """``uplink_for`` gives the compressor that a client of each format was asked to use."""
         envelope = open_envelope(data, Kind.UPLOAD, 5, last_is_optional=True)
@@ -78,12 +86,17 @@ class Upload:
         if expect(digest, bytes, "the base") != digest_of(base):
             raise PayloadError("the update belongs to another model than the one that was sent")
         self.layout = read_layout(layout, layout_of(base))
-        self._exact, self._base = exact, base
+        self._exact, self._base, self._fold = exact, base, fold
         if specs := expect(specs, list, "the specs"):
             asked = {
                 str(uplink.method_for(name, tensor_spec.shape))
                 for name, tensor_spec in self.layout.items()
             }
+            asked |= (
+                {str(SKETCH)}
+                if any(isinstance(m, Entropy) for m in uplink.tensor_methods)
+                else set()
+            )
             if len(specs) > len(asked) or any(expect(s, str, "a spec") not in asked for s in specs):
                 raise PayloadError("it uses a compressor that was not asked for")
         self._methods = Methods(uplink).learn(specs)
@@ -121,6 +134,29 @@ class Upload:
     def noise(self, name: str) -> float | None:
         """Return the noise over the energy of the update, if the client said."""
         return self._tensors[name].noise
+
+    def is_dense(self, name: str) -> bool:
+        """Whether a decodable tensor has noise in every entry."""
+        tensor = self._tensors[name]
+        way, *rest = tensor.field
+        if way not in (Way.UPDATE, Way.SCALED):
+            return bool(way == Way.FOLDED)
+        entry = rest[2:] if way == Way.SCALED else rest
+        return isinstance(self._methods.read(entry, tensor.tensor_spec).method, Sketch | Fold)
+
+    def folds(self, name: str) -> float:
+        """Return how many values each sum holds in the round's shared fold, or 0."""
+        if not self._fold or self._tensors[name].field[0] != Way.FOLDED:
+            return 0
+        return self.layout[name].size / (ROWS * self._fold.columns[name])
+
+    def weak_lines(self) -> dict[str, Array]:
+        """Return the weak lines of each decodable tensor that is folded."""
+        return {
+            name: weak_lines(tensor.field[1:], tensor.tensor_spec.shape)
+            for name, tensor in self._tensors.items()
+            if self.folds(name)
+        }
 
     def role(self, name: str) -> Role | None:
         """Return the role that a decodable tensor's way shows, if it shows one."""
@@ -165,10 +201,12 @@ class Upload:
         wide = tensor_spec.widened()
         if way == Way.VALUES:
             return self._methods.read(rest, wide).decode()
-        if way in (Way.UPDATE, Way.SCALED):
+        if way in (Way.UPDATE, Way.SCALED, Way.FOLDED):
             values = exact.astype(
                 np.promote_types(TensorSpec.of(exact).widened().dtype, wide.dtype)
             )
+            if way == Way.FOLDED:
+                return self._add_folded(values, rest, name)
             if way == Way.SCALED:
                 return self._add_scaled(values, rest, name)
             self._methods.read(rest, wide).add_to(values)
@@ -185,6 +223,14 @@ class Upload:
         sent = tensors.cast(sent, wide.dtype)
         values = read_relative(rest, sent.reshape(-1)).reshape(sent.shape)
         return values if way == Way.REPLACED else rebase(values, sent, exact)
+
+    def _add_folded(self, values: Array, rest: list[Any], name: str) -> Array:
+        if not (fold := self._fold) or name not in fold.columns:
+            raise PayloadError("it is folded, which was not asked for")
+        weak = weak_lines(rest, values.shape) & fold.weak.get(name, True)
+        with np.errstate(over="ignore", invalid="ignore"):
+            values += read_folded(rest, values.shape, fold.columns[name], fold.seed, weak)
+        return values
 
     def _add_scaled(self, values: Array, rest: list[Any], name: str) -> Array:
         scales, zeros, *entry = rest

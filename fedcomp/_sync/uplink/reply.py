@@ -17,7 +17,7 @@ from fedcomp._sync.tensor_roles import Role
 from fedcomp._sync.zeros import may_have_meant_zeros, meant_zeros
 
 from .reader import Upload
-from .sampler import UpdateSampler
+from .sampler import Noise, UpdateSampler
 from .steps import Update, is_uneven
 
 
@@ -69,7 +69,8 @@ def _sample(
     if role is Role.WEIGHT and sent.roles[name] in (Role.UNEVEN, Role.SPARSE):
         role = sent.roles[name]
     if role := role or _role_by_content(values, exact, sent.roles[name]):
-        sampler.add(name, values, sent.exact, sent.version, role, noise)
+        found = Noise(noise, upload.is_dense(name), upload.folds(name))
+        sampler.add(name, values, sent.exact, sent.version, role, found)
 
 
 def _role_by_content(values: Array, exact: Array, sent_role: Role) -> Role | None:

@@ -13,7 +13,7 @@ from fedcomp._arrays.tensors import FLOAT32, Array
 from fedcomp._rate.statistics import UpdateStats
 from fedcomp._rate.steps import stride_for
 from fedcomp._sync import tensor_roles
-from fedcomp._sync.lattice import EXACT, LatticeTensor, Version
+from fedcomp._sync.lattice import EXACT, LatticeTensor, Uniform, Version
 from fedcomp._sync.tensor_roles import Role
 
 from .aggregation import MeanCheck, still_share
@@ -30,24 +30,37 @@ _USUALLY_FOLLOWED = 1 / 8
 _CHANCE = 9  # Unrelated vectors have a squared cosine of up to this over their length.
 
 
+class Noise(NamedTuple):
+    """A reply's noise over the energy of its update, and whether it is in every entry.
+
+    In a fold that all clients share, ``folds`` is how many values a sum holds.
+    """
+
+    share: float = 0
+    is_dense: bool = False
+    folds: float = 0
+
+
 @dataclass
 class _Tally:
-    """One tensor of one published model: its values and error, and sums over the replies."""
+    """One tensor of one published model: its values, error and probe, and sums over replies."""
 
     stride: int
     exact: Array
     error: Array
+    probe: Array
     total: Array
     mass: float = 0
     energy: float = 0
     noise: float = 0
+    folds: float = 0
     roles: Counter[Role] = field(default_factory=Counter)
 
 
 class _Round(NamedTuple):
-    """A tensor's rounding error, its mean update, and how the strategy then moved it."""
+    """A tensor's probe, its mean update, and how the strategy then moved it."""
 
-    error: Array
+    probe: Array
     mean: Array
     move: Array | None
 
@@ -60,6 +73,7 @@ class UpdateSampler:
         # By the identity of a version, which is kept so that no other can take that identity.
         self._models: dict[int, tuple[Version, dict[str, _Tally]]] = {}
         self._earlier: dict[str, _Round] = {}
+        self._probes: dict[str, Array] = {}
 
     def add(
         self,
@@ -68,27 +82,41 @@ class UpdateSampler:
         exact: Mapping[str, Array],
         version: Version,
         role: Role,
-        noise: float,
+        noise: Noise,
     ) -> None:
-        """Take in one tensor of a reply, with its noise over the energy of its update."""
+        """Take in one tensor of a reply."""
         _, tallies = self._models.setdefault(id(version), (version, {}))
         if name not in tallies:
             stride = measuring_stride(name, exact)
             values = tensors.widen(exact[name].reshape(-1)[::stride])
-            error = _difference(version[name].values(), values, stride)
-            tallies[name] = _Tally(stride, values, error, np.zeros_like(error))
+            error = probe = self._probes.pop(name, np.zeros(0))
+            if len(error) != len(values):
+                error = probe = _difference(version[name].values(), values, stride)
+                if isinstance(lattice := version[name].lattice, Uniform):
+                    nearest = LatticeTensor.nearest(exact[name], lattice)
+                    probe = _difference(nearest.values(), values, stride)
+            tallies[name] = _Tally(stride, values, error, probe, np.zeros_like(error))
         tally = tallies[name]
         update = _difference(reply, tally.exact, tally.stride)
         stats = tensors.magnitude_stats(update)
         if tensors.in_lossy_range(stats.peak):
-            energy = _dot(update, update) / (1 + noise)
+            energy = _dot(update, update) / (1 + noise.share)
             tally.total += update
-            tally.mass += stats.mass
+            tally.mass += stats.mass / math.sqrt(1 + noise.share * noise.is_dense)
             tally.energy += energy
-            tally.noise += noise * energy
+            tally.noise += noise.share * energy
+            tally.folds += noise.folds
             tally.roles[role] += 1
             may_watch = self._checks_mean and role.is_weight and tally.roles.total() == 1
             self._mean_check.add(name, update, may_watch=may_watch)
+
+    def note_adoption(self, aggregate: Mapping[str, Array], adopted: Mapping[str, Array]) -> None:
+        """An adopted tensor is published without error, so what adopting added is its probe."""
+        self._probes = {}
+        for name, x in adopted.items():
+            stride = measuring_stride(name, aggregate)
+            sample = tensors.widen(aggregate[name].reshape(-1)[::stride])
+            self._probes[name] = _difference(x, sample, stride)
 
     def forget_last_round(self) -> None:
         """For a round that updates other values than the last one did, so cannot be compared."""
@@ -130,8 +158,8 @@ class UpdateSampler:
             if name == self._mean_check.name:
                 last = earlier.move if earlier else None
                 is_mean = self._mean_check.is_mean(tally.exact, move, last, after.itemsize, cohort)
-        self._earlier[name] = _Round(tally.error, mean, move)
-        stiffness, variance = _stiffness(tally.error, mean, earlier)
+        self._earlier[name] = _Round(tally.probe, mean, move)
+        stiffness, variance = _stiffness(tally.error, tally.probe, mean, earlier)
         return role, UpdateStats(
             values=size,
             replies=replies,
@@ -149,6 +177,7 @@ class UpdateSampler:
             is_followed=move is None or _squared_cosine(move, mean) > _CHANCE / size,
             still=still,
             is_mean=is_mean,
+            folds=tally.folds / replies,
         )
 
 
@@ -178,16 +207,21 @@ def _squared_cosine(a: Array, b: Array) -> float:
     return _dot(a, b) ** 2 / norms if norms else 0
 
 
-def _stiffness(error: Array, mean: Array, earlier: _Round | None) -> tuple[float, float]:
+def _stiffness(
+    error: Array, probe: Array, mean: Array, earlier: _Round | None
+) -> tuple[float, float]:
     """Regress the mean update on the rounding error. Return the slope, negated, and its variance.
 
     The last round's error and update are projected out of both. That removes the drift that lasts
     from round to round, and the part of this error that the last update caused.
+
+    A value that is left as it was lags behind its drift, which would look like stiffness. So the
+    regression is on the ``probe``, the error of rounding to nearest, which knows nothing of drift.
     """
-    probe, response = error, mean
+    response = mean
     if earlier:
-        last = _without(earlier.error, earlier.mean)
-        probe, response = (_without(_without(x, earlier.mean), last) for x in (error, mean))
+        last = _without(earlier.probe, earlier.mean)
+        probe, response = (_without(_without(x, earlier.mean), last) for x in (probe, mean))
     if (energy := _dot(probe, probe)) < max(_LEAST_ENERGY, _ONLY_ROUNDING * _dot(error, error)):
         return 0, math.inf
     probe = probe * np.float32(1 / math.sqrt(energy))
@@ -195,7 +229,9 @@ def _stiffness(error: Array, mean: Array, earlier: _Round | None) -> tuple[float
         return 0, math.inf
     slope = _dot(probe, response)
     residuals = (response - np.float32(slope) * probe) * probe
-    return -slope / math.sqrt(energy), _dot(residuals, residuals) / energy
+    if (shown := _dot(probe, error)) <= 0:
+        return 0, math.inf
+    return -slope / shown, _dot(residuals, residuals) / shown**2
 
 
 def _without(x: Array, direction: Array) -> Array:
@@ -222,5 +258,5 @@ def stats_between(
     for name, x in floats.items():
         if tensors.can_round(after[name]) and not tensors.identical(x, after[name]):
             role = Role.SHORT if tensor_roles.is_short(x.shape) else Role.WEIGHT
-            sampler.add(name, after[name], floats, version, role, 0)
+            sampler.add(name, after[name], floats, version, role, Noise())
     return {name: stats for name, (_, stats) in sampler.drain({}).items()}

@@ -86,6 +86,14 @@ class Update:
             if exponents[1 - first].any():
                 self._scale(1 - first, exponents[1 - first])
 
+    def raise_many_small_lines(self) -> None:
+        """A dense coder scales a few small lines by itself, but the server must hear of many."""
+        typical = self.mass / math.prod(self.shape)
+        found = (_small(sums.sizes, typical) for sums in self.sums)
+        if any(np.count_nonzero(exponents) > _MANY_LINES * len(exponents) for exponents in found):
+            self.raise_small_lines(typical)
+            self.sums = update_sums(self.values)
+
     def noise_at(self, step: float) -> float:
         """Estimate the noise of this step, over the update's energy."""
         density = self.changed / math.prod(self.shape)

@@ -13,13 +13,14 @@ from fedcomp._arrays.tensors import Array, Model, Tensor, TensorSpec
 from fedcomp._compressors.base import RAW, Compressor, EncodedTensor, small_ones_fetched
 from fedcomp._compressors.context import EncodeContext
 from fedcomp._compressors.entropy import Entropy
+from fedcomp._compressors.parts.normal_rounding import bits_for, noise_at
 from fedcomp._payload.methods import Methods
 from fedcomp._sync import float_bits, structure, tensor_roles
 from fedcomp._sync.halves import as_loaded
 from fedcomp._sync.lattice import Version, digest_of, layout_of
 from fedcomp._sync.layout import write_layout
 from fedcomp._sync.tensor_roles import Role
-from fedcomp._sync.zeros import may_have_meant_zeros, meant_zeros
+from fedcomp._sync.zeros import has_new_zeros, may_have_meant_zeros, meant_zeros
 from fedcomp._wire.envelope import Kind, packed_length, seal
 from fedcomp._wire.fields import write_array
 from fedcomp._wire.scales import write_scales
@@ -28,7 +29,7 @@ from fedcomp._wire.steps import step_value
 from fedcomp._wire.versions import FIRST_VERSION
 from fedcomp_kernels.operands import MagnitudeStats
 
-from . import relative
+from . import dense, relative
 from .differences import differences
 from .fields import (
     UNCHANGED,
@@ -40,6 +41,7 @@ from .fields import (
     write_whole,
     write_zeros,
 )
+from .folded import write_folded
 from .guide import Protection, UplinkGuide, noise_code
 from .steps import Update, share_step
 
@@ -51,6 +53,8 @@ _VALUE_BITS, _SHORT_VALUE_BITS = 6, 3
 _SHARE_FOR_OTHERS = 1 / 8
 # A shared step cannot reach less noise than this in float32.
 _LEAST_NOISE = 2.0**-28
+# No cap squeezes a sketch below this rate.
+_LEAST_DENSE_BITS = 0.005
 # Fewer zeros than this that turn into values cannot make a tensor's positive part.
 _FEWEST_BORN = 40
 
@@ -234,7 +238,7 @@ class _Writer:
             self._as_values.add(name)
             update = tensors.widen(x)
             profile = profiles({name: x}, {name: update})[name]
-        elif self._guide.protection and may_have_meant_zeros(profile, tensors.dtype_of(x)):
+        elif self._may_have_meant_zeros(name, profile):
             x, sent, loaded = self._host(name)
             if (zeros := meant_zeros(x, loaded)).any():
                 self._zeros[name] = write_zeros(zeros, sent)
@@ -246,8 +250,18 @@ class _Writer:
                 self._updates[name].limit_rare_steps()
             self._updates[name].make_even()
 
+    def _may_have_meant_zeros(self, name: str, profile: ReplyProfile) -> bool:
+        """An adopted tensor's zeros gather in hardly trained lines, so only new ones count."""
+        guide, dtype = self._guide, tensors.dtype_of(self._reply[name])
+        if guide.fold and name in guide.fold.columns and name not in guide.with_zeros:
+            return has_new_zeros(profile, dtype)
+        return bool(guide.protection) and may_have_meant_zeros(profile, dtype)
+
     def _compress(self) -> None:
-        updates, context = self._updates, self._context
+        before = sum(map(packed_length, self.fields.values()))
+        self._compress_dense()
+        updates = {name: u for name, u in self._updates.items() if name not in self.fields}
+        context = self._context
         methods = {name: self._method(name) for name in updates}
         rates = {name: m.bits for name, m in methods.items() if isinstance(m, Entropy)}
         if self._guide.protection and rates:
@@ -256,14 +270,49 @@ class _Writer:
             allowed = (
                 max(rates.values()) * sum(tensors.size_of(u.values) for u in shared.values()) / 8
             )
-            spent = sum(map(packed_length, self.fields.values()))
-            overhead = int(min(spent, _SHARE_FOR_OTHERS * allowed))
+            overhead = int(min(before, _SHARE_FOR_OTHERS * allowed))
             context = replace(context, step_scales=multiples, step_limits=limits, overhead=overhead)
         lossy = {name: update.values for name, update in updates.items()}
         for name, encoded in self._uplink.compress_model(lossy, context).items():
             self.fields[name] = self._field(name, encoded)
             if updates[name].energy and self._format_version > FIRST_VERSION:
                 self.noise[name] = _noise(updates[name], encoded)
+
+    def _compress_dense(self) -> None:
+        """Fold or sketch the weights that allow it. The rest are left for the compressor."""
+        guide, squeeze = self._guide, self._context.squeeze
+        chosen = {
+            name: update
+            for name, update in self._updates.items()
+            if guide.dense
+            and name not in self._as_values
+            and name not in self._zeros
+            and dense.bears_dense_noise(update)
+            and not (name in guide.with_zeros and dense.keeps_zeros(update, self._reply[name]))
+        }
+        if guide.fold and guide.protection is Protection.FULL:
+            for name in chosen.keys() & guide.fold.columns.keys():
+                if folded := write_folded(
+                    chosen[name],
+                    guide.fold.columns[name],
+                    guide.fold.seed,
+                    self._context.seed_for(name),
+                ):
+                    self.fields[name], self.noise[name] = [Way.FOLDED.value, *folded[0]], folded[1]
+                    del chosen[name]
+        if not chosen:
+            return
+        method, size = (
+            self._method(next(iter(chosen))),
+            sum(math.prod(u.shape) for u in self._updates.values()),
+        )
+        least = 8 * method.min_bytes / size if isinstance(method, Entropy) else 0
+        noise = noise_at(max(squeeze * max(bits_for(guide.dense), least), _LEAST_DENSE_BITS))
+        sources = dense.sources(chosen, noise, keeps_rate=guide.protection is not Protection.FULL)
+        for name, (parts, added) in dense.SKETCH.code(sources, self._context).items():
+            self.noise[name] = added
+            tensor_spec = TensorSpec.of(self._reply[name]).widened()
+            self.fields[name] = self._field(name, EncodedTensor(dense.SKETCH, parts, tensor_spec))
 
     def _field(self, name: str, encoded: EncodedTensor) -> list[Any]:
         x, scales, zeros = self._reply[name], self._updates[name].scales, self._zeros.get(name)

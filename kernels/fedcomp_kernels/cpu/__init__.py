@@ -17,9 +17,11 @@ from fedcomp_kernels.operands import RUN, MagnitudeStats, Segment
 from fedcomp_kernels.reference import Bytes, Floats, largest, materialize, packed_size, top_level
 
 from . import loops
+from .folding import fold, unfold
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
 __all__ = [
+    "fold",
     "gather",
     "largest",
     "magnitude_stats_all",
@@ -28,6 +30,7 @@ __all__ = [
     "quantize_pack",
     "round_segments",
     "round_sparse",
+    "unfold",
     "unpack_bits",
     "unpack_dequantize",
 ]

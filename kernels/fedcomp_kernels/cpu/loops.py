@@ -17,11 +17,15 @@ _BLOCK = 4096
 
 
 @inlined
-def _uniform(index: Any, first: Any, second: Any) -> Any:
+def noise_word(index: Any, first: Any, second: Any) -> Any:
     word = uint32(uint32(uint32(index) * uint32(STRIDE)) + first)
     word = uint32(uint32(word ^ (word >> uint32(16))) * uint32(FIRST_MULTIPLIER))
-    word = uint32(uint32(word ^ (word >> uint32(15)) ^ second) * uint32(SECOND_MULTIPLIER))
-    return float32(int32(word >> uint32(8))) * float32(2**-24)
+    return uint32(uint32(word ^ (word >> uint32(15)) ^ second) * uint32(SECOND_MULTIPLIER))
+
+
+@inlined
+def _uniform(index: Any, first: Any, second: Any) -> Any:
+    return float32(int32(noise_word(index, first, second) >> uint32(8))) * float32(2**-24)
 
 
 @inlined

@@ -7,11 +7,13 @@ operands launch once for each dtype among them, and wait for the device once for
 
 from .batch import gather, magnitude_stats_all
 from .dense import pack_bits, quantize_all, quantize_pack, unpack_bits, unpack_dequantize
+from .folding import fold, unfold
 from .sparse import largest, round_segments
 from .transfer import fetch, place
 
 __all__ = [
     "fetch",
+    "fold",
     "gather",
     "largest",
     "magnitude_stats_all",
@@ -20,6 +22,7 @@ __all__ = [
     "quantize_all",
     "quantize_pack",
     "round_segments",
+    "unfold",
     "unpack_bits",
     "unpack_dequantize",
 ]

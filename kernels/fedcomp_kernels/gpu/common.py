@@ -30,11 +30,15 @@ def signed_keys(seed: int | None) -> list[int]:
 
 
 @triton.jit
-def uniform(index: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+def noise_word(index: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
     word = index.to(tl.uint32) * _STRIDE + tl.cast(first, tl.uint32)
     word = (word ^ (word >> 16)) * _FIRST_MULTIPLIER
-    word = (word ^ (word >> 15) ^ tl.cast(second, tl.uint32)) * _SECOND_MULTIPLIER
-    return (word >> 8).to(tl.float32) * 2**-24
+    return (word ^ (word >> 15) ^ tl.cast(second, tl.uint32)) * _SECOND_MULTIPLIER
+
+
+@triton.jit
+def uniform(index: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return (noise_word(index, first, second) >> 8).to(tl.float32) * 2**-24
 
 
 @triton.jit

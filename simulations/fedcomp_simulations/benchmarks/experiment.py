@@ -12,12 +12,11 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAdam, FedAvg
 
-from fedcomp import CompressedStrategy, compression_mod, write_report
+from fedcomp import CompressedStrategy, compression_mod, compression_mod_with, write_report
 from fedcomp._flower.records import to_record
 from fedcomp.testing import Federation
 from fedcomp_simulations.workloads.workload import Model, Workload
 
-LAST_ROUNDS = 10
 _POINTS = 20  # Earlier rounds are tested only often enough to draw a curve.
 
 
@@ -33,10 +32,11 @@ class Outcome:
     bytes_down: list[int] = field(default_factory=list)
     quality: dict[int, float] = field(default_factory=dict)
     received: dict[int, float] = field(default_factory=dict)
+    judged_rounds: int = 10
 
     @property
     def final_quality(self) -> float:
-        return float(np.mean(list(self.quality.values())[-LAST_ROUNDS:]))
+        return float(np.mean(list(self.quality.values())[-self.judged_rounds :]))
 
     @property
     def total_bytes(self) -> int:
@@ -45,7 +45,7 @@ class Outcome:
     def change(self, plain: "Outcome", *, received: bool = False) -> float:
         """Compare the last rounds with a plain run's, in points of accuracy or percent of loss."""
         found = self.received if received else self.quality
-        rounds = list(found)[-LAST_ROUNDS:]
+        rounds = list(found)[-self.judged_rounds :]
         ours, theirs = (np.mean([run[r] for r in rounds]) for run in (found, plain.quality))
         return float(100 * (ours / theirs - 1 if self.measures_loss else ours - theirs))
 
@@ -54,8 +54,9 @@ class Examiner:
     """Tests a run's models in the rounds that its outcome needs."""
 
     def __init__(self, workload: Workload) -> None:
-        self.outcome, self._workload = Outcome(workload.measures_loss), workload
-        self._first_of_last = workload.schedule.rounds - LAST_ROUNDS
+        self._workload, judged = workload, workload.schedule.judged_rounds
+        self.outcome = Outcome(workload.measures_loss, judged_rounds=judged)
+        self._first_of_last = workload.schedule.rounds - judged
         self._pace = -(-workload.schedule.rounds // _POINTS)
 
     def test(self, server_round: int, model: Callable[[], Model]) -> None:
@@ -118,7 +119,10 @@ def is_worth_showing(record: logging.LogRecord) -> bool:
 
 
 def _client_app(workload: Workload, on_unpacked: Callable[[int, Model], None] | None) -> ClientApp:
-    app = ClientApp(mods=[compression_mod] if on_unpacked else [])
+    mod: Any = compression_mod
+    if workload.schedule.has_checkpoint:
+        mod = compression_mod_with(checkpoint=lambda _: workload.initial_model())
+    app = ClientApp(mods=[mod] if on_unpacked else [])
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
@@ -128,7 +132,7 @@ def _client_app(workload: Workload, on_unpacked: Callable[[int, Model], None] | 
         model = _model(message.content.array_records["arrays"])
         if on_unpacked:
             on_unpacked(server_round, model)
-        trained = workload.train(model, workload.batches(client, server_round))
+        trained = workload.train_client(model, client, server_round)
         metrics = MetricRecord({"num-examples": len(workload.shards[client])})
         return Message(
             RecordDict({"arrays": to_record(trained), "metrics": metrics}), reply_to=message

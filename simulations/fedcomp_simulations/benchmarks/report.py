@@ -10,11 +10,11 @@ from matplotlib.ticker import EngFormatter
 from fedcomp._formatting import format_bytes
 from fedcomp._output import replacing
 
-from .experiment import LAST_ROUNDS, Outcome
+from .experiment import Outcome
 
 
 def table(plain: Outcome, compressed: Outcome) -> str:
-    is_loss, last = plain.measures_loss, min(LAST_ROUNDS, len(plain.bytes_up))
+    is_loss, last = plain.measures_loss, min(plain.judged_rounds, len(plain.bytes_up))
     rows = [
         ("", "plain", "fedcomp", ""),
         (

@@ -39,7 +39,7 @@ def run(workload: Workload, options: Mapping[str, Any] | None) -> Outcome:
 
         def fit(self, parameters: NDArrays, config: dict[str, Any]) -> tuple[NDArrays, int, Any]:
             examiner.test_received(config["round"], model := named(parameters))
-            trained = workload.train(model, workload.batches(self._client, config["round"]))
+            trained = workload.train_client(model, self._client, config["round"])
             return list(trained.values()), len(workload.shards[self._client]), {}
 
     def client_fn(context: Context) -> Client:

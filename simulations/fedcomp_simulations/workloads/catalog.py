@@ -13,8 +13,14 @@ SCHEDULES = {
     "pair": Schedule(clients=2, per_round=2, rounds=100),
     "fedadam": Schedule(clients=10, per_round=10, rounds=100, server_adam=True),
     "finetune": Schedule(clients=4, per_round=4, rounds=30),
+    # Their learning rate falls, so the last round is the steadiest.
+    "gpt-scratch": Schedule(clients=8, per_round=8, rounds=50, judged_rounds=1),
+    "gpt-finetune": Schedule(4, per_round=4, rounds=30, has_checkpoint=True, judged_rounds=1),
+    "gpt-lora": Schedule(clients=20, per_round=2, rounds=100, judged_rounds=1),
+    "gpt-short": Schedule(clients=20, per_round=2, rounds=10, judged_rounds=1),
 }
-WITHOUT_FASHION = "digits", "text"
+PRETRAINED_GPT = "gpt-finetune", "gpt-lora", "gpt-short"
+WITHOUT_FASHION = "digits", "text", "gpt-scratch", *PRETRAINED_GPT
 
 
 def build(
@@ -36,6 +42,10 @@ def build(
         from .text import Text
 
         return Text(schedule, seed, device)
+    if name.startswith("gpt-"):
+        from .gpt import RECIPES, Gpt
+
+        return Gpt(RECIPES[name], schedule, seed, device)
     from . import fashion, fashion_data
 
     images = fashion_data.load(data, download=download)

@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import math
-import os
 import urllib.request
 import zlib
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcomp._output import replacing
+
+from .cache import cache_folder
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 MIRROR = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -42,8 +43,7 @@ class FashionMnist:
 
 def load(folder: Path | None = None, *, download: bool = False) -> FashionMnist:
     """Read the IDX files, zipped or not, from ``folder`` or else from the usual places."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    places = [folder] if folder else [DEBIAN_FOLDER, cache / "fedcomp" / "fashion-mnist"]
+    places = [folder] if folder else [DEBIAN_FOLDER, cache_folder() / "fashion-mnist"]
     for place in places:
         if all(_find(place, name) for name in SHA256):
             return _read_all(place)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from .torch_workload import TorchWorkload
+from .transformer import Transformer
 from .workload import Schedule
 
 _SYMBOLS, _CONTEXT, _WIDTH, _HEADS, _LAYERS = 128, 64, 128, 4, 2
@@ -44,7 +44,7 @@ class Text(TorchWorkload):
         held_out = torch.tensor(np.concatenate([rest for _, rest in halves]), device=device)
         starts = torch.arange(_TEST_WINDOWS, device=device) * (len(held_out) // _TEST_WINDOWS)
         self._test_windows = held_out[starts[:, None] + self._window]
-        self._build(_Transformer, device)
+        self._build(_new_network, device)
 
     def _optimizer(self) -> torch.optim.Optimizer:
         parameters = self._network.parameters()
@@ -57,41 +57,12 @@ class Text(TorchWorkload):
         return float(np.mean([float(self._surprise(w)) for w in self._test_windows.chunk(16)]))
 
     def _surprise(self, windows: torch.Tensor) -> torch.Tensor:
-        logits = self._network(windows[:, :-1].long())
-        return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten().long())
+        loss: torch.Tensor = self._network(windows)
+        return loss
 
 
-def _norm(x: torch.Tensor) -> torch.Tensor:
-    return functional.rms_norm(x, [_WIDTH])
-
-
-class _Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.attend = nn.Linear(_WIDTH, 3 * _WIDTH, bias=False)
-        self.merge = nn.Linear(_WIDTH, _WIDTH, bias=False)
-        self.expand = nn.Linear(_WIDTH, 4 * _WIDTH, bias=False)
-        self.contract = nn.Linear(4 * _WIDTH, _WIDTH, bias=False)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        q, k, v = self.attend(_norm(x)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.merge(mixed.transpose(1, 2).flatten(2))
-        result: torch.Tensor = x + self.contract(functional.gelu(self.expand(_norm(x))))
-        return result
-
-
-class _Transformer(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.symbols = nn.Embedding(_SYMBOLS, _WIDTH)
-        self.positions = nn.Embedding(_CONTEXT, _WIDTH)
-        self.blocks = nn.Sequential(*(_Block() for _ in range(_LAYERS)))
-        self.head = nn.Linear(_WIDTH, _SYMBOLS, bias=False)
-        for weight in self.parameters():
-            nn.init.normal_(weight, std=_INITIAL_SPREAD)
-
-    def forward(self, symbols: torch.Tensor) -> torch.Tensor:
-        x = self.symbols(symbols) + self.positions.weight
-        logits: torch.Tensor = self.head(_norm(self.blocks(x)))
-        return logits
+def _new_network() -> nn.Module:
+    network = Transformer(_SYMBOLS, _CONTEXT, _WIDTH, _HEADS, _LAYERS)
+    for weight in network.parameters():
+        nn.init.normal_(weight, std=_INITIAL_SPREAD)
+    return network

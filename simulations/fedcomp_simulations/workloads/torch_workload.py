@@ -65,8 +65,12 @@ class TorchWorkload(Workload):
         return graph.replay
 
     def _load(self, model: Model) -> nn.Module:
-        self._network.load_state_dict({name: torch.tensor(array) for name, array in model.items()})
+        for name, tensor in self._sent_tensors().items():
+            tensor.copy_(torch.from_numpy(np.require(model[name], requirements="W")))
         return self._network
 
     def _arrays(self) -> Model:
-        return {name: x.cpu().numpy().copy() for name, x in self._network.state_dict().items()}
+        return {name: x.cpu().numpy().copy() for name, x in self._sent_tensors().items()}
+
+    def _sent_tensors(self) -> dict[str, torch.Tensor]:
+        return self._network.state_dict()

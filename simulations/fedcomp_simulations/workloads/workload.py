@@ -17,6 +17,8 @@ class Schedule:
     per_round: int
     rounds: int
     server_adam: bool = False  # FedAdam in place of FedAvg.
+    has_checkpoint: bool = False  # Whether clients have the starting model.
+    judged_rounds: int = 10  # Quality is the mean over this many of the last rounds.
 
 
 class Workload(ABC):
@@ -35,6 +37,9 @@ class Workload(ABC):
         """Return one row of example indices for each local step."""
         rng = np.random.default_rng([self.seed, client, server_round])
         return rng.choice(self.shards[client], (self.local_steps, self.batch_size))
+
+    def train_client(self, model: Model, client: int, server_round: int) -> Model:
+        return self.train(model, self.batches(client, server_round))
 
     @abstractmethod
     def initial_model(self) -> Model:

@@ -1,0 +1,279 @@
+"""Dense, unbiased coders, which fold a tensor into sums that are close to normal and round those.
+
+Sparse rounding spends most of its bits on positions. These spend none, so at low rates they add a
+half to a quarter of its noise. But that noise is everywhere, except in lines that are all zeros.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedcomp._arrays import backend, tensors
+from fedcomp._arrays.profile import LineSums, profiles
+from fedcomp._arrays.tensors import FLOAT32, Array, Shape, Tensor
+from fedcomp._spec import arguments
+from fedcomp._spec.registry import register
+from fedcomp._wire.fields import expect_int, expect_list
+from fedcomp._wire.integers import SEGMENT, add_into, write_sparse
+from fedcomp._wire.steps import finest_step, nearest_code, step_code, step_value
+from fedcomp_kernels import parallel
+from fedcomp_kernels.folding import ROWS
+
+from .base import Compressor, Parts
+from .context import EncodeContext
+from .parts import normal_rounding
+from .parts.signs import read_signs, write_signs
+from .parts.whitening import Whitening
+
+MOST_FOLDS = 1024
+# Rescaling is unbiased only over many sums. With fewer columns, the step stays at this or below.
+_ENOUGH_COLUMNS, _SAFE_STEP = 6, 2
+# Rounding would magnify or shrink a value with this share of its column's energy, so it is listed.
+_OUTLIER = 1 / 2
+# Whitening may raise the noise of the weakest lines by no more than this.
+_LARGEST_GAIN = 2
+# The bytes of a tensor's parts, beyond its sums.
+_FRAMING = 20
+
+
+class Source(NamedTuple):
+    """A tensor, the sums of its lines, and the noise that it may get, over its energy.
+
+    What whitening gains is taken as fewer bytes, or if it ``keeps_rate``, as less noise.
+    """
+
+    values: Tensor
+    sums: tuple[LineSums, LineSums]
+    noise: float
+    keeps_rate: bool = False
+
+
+class _Rounded(NamedTuple):
+    """Rounded sums: their number, their gain, the energy that they then have, and their field."""
+
+    length: int
+    gain: float
+    energy: float
+    field: Callable[[], Any]
+
+
+class _Folding(Compressor):
+    """Whitens, lists the outliers, and folds the rest. A subclass rounds the sums."""
+
+    takes_any_tensor = is_stateless = True
+
+    @property
+    def unbiased(self) -> bool:
+        return True
+
+    def can_compress(self, size: int, peak: float) -> bool:
+        return size >= ROWS
+
+    def compress_array(self, x: Array, seed: int) -> Parts:
+        return self.compress_tensors({"": x}, {}, EncodeContext(seed))[""]
+
+    def compress_tensors(
+        self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext
+    ) -> dict[str, Parts]:
+        found = profiles(model, model)
+        noises = self._noises({n: (p.size, p.energy) for n, p in found.items()}, context)
+        sources = {
+            n: Source(model[n], (p.rows, p.columns), noises[n], keeps_rate=True)
+            for n, p in found.items()
+        }
+        return {name: parts for name, (parts, _) in self.code(sources, context).items()}
+
+    def code(
+        self, sources: Mapping[str, Source], context: EncodeContext
+    ) -> dict[str, tuple[Parts, float]]:
+        """Return each tensor's parts, and the noise that it got."""
+
+        def finish(item: tuple[Parts, _Rounded, float]) -> tuple[Parts, float]:
+            return [*item[0], item[1].field()], item[2]
+
+        # Only the entropy coding goes to other threads, which are not on the caller's CUDA stream.
+        work = (self._fold(x, context.seed_for(name) >> 32) for name, x in sources.items())
+        size = sum(tensors.size_of(source.values) for source in sources.values())
+        return dict(zip(sources, parallel.each(finish, work, size), strict=True))
+
+    def decompress_array(self, parts: Parts, shape: Shape) -> Array:
+        seed, columns, gain, scales, outliers, data = expect_list(parts, 6, "the parts")
+        size = math.prod(shape)
+        count = ROWS * expect_int(
+            columns, -(-size // ROWS // MOST_FOLDS), size // ROWS + 1, "columns"
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            sums = self._read(data, count) * np.float32(step_value(gain))
+            values = backend.cpu().unfold(sums, size, expect_int(seed, 0, 2**32 - 1, "the seed"))
+            if outliers is not None:
+                step, coded = expect_list(outliers, 2, "the outliers")
+                values += add_into(np.zeros(size, FLOAT32), coded) * np.float32(step_value(step))
+        return np.asarray(Whitening.read(scales, shape).multiply(values.reshape(shape)))
+
+    def _fold(self, source: Source, seed: int) -> tuple[Parts, _Rounded, float]:
+        shape, size = tuple(source.values.shape), tensors.size_of(source.values)
+        whitening = Whitening.choose(shape, source.sums, source.noise)
+        x = tensors.cast(whitening.divide(tensors.widen(source.values)), FLOAT32).reshape(-1)
+        before = float(source.sums[0].energy.sum())
+        energy = tensors.energy(x) if whitening.codes.any() else before
+        moving = math.prod(np.mean(axis.mass > 0) for axis in source.sums if len(axis.mass))
+        gain = max(whitening.gain * energy / before, moving / _LARGEST_GAIN)
+        noise = source.noise if source.keeps_rate else source.noise / gain
+        columns = self._columns(size, noise)
+        x, outliers = _without_outliers(x, math.sqrt(_OUTLIER * energy / columns))
+        left = energy if outliers is None else tensors.energy(x)
+        kernels, operand = tensors.kernels_for(x)
+        rounded = self._round(kernels.fold(operand, columns, seed), size, energy, left, noise, seed)
+        added = max(rounded.energy * max(size / rounded.length, 1) - left, 0)
+        parts = [seed, columns, nearest_code(rounded.gain), whitening.write(), outliers]
+        return parts, rounded, added * whitening.gain / before
+
+    @abstractmethod
+    def _noises(
+        self, model: Mapping[str, tuple[int, float]], context: EncodeContext
+    ) -> dict[str, float]:
+        """Share the rate among tensors, given the size and the energy of each."""
+
+    @abstractmethod
+    def _columns(self, size: int, noise: float) -> int: ...
+
+    @abstractmethod
+    def _round(
+        self, sums: Tensor, size: int, energy: float, left: float, noise: float, seed: int
+    ) -> _Rounded:
+        """The tensor had ``energy``, of which its outliers have ``left`` some for the sums."""
+
+    @abstractmethod
+    def _read(self, data: object, count: int) -> Array: ...
+
+
+@register("sketch")
+@dataclass(frozen=True, eq=False, repr=False)
+class Sketch(_Folding):
+    """Rotates each tensor, rounds it to nearest, entropy codes it, and rescales it to be unbiased.
+
+    Below 0.3 bits, values are added together first. The presets upload weights in this way.
+
+    Source: the rescaling is that of EDEN (Vargaftik et al. 2022).
+
+    Parameters
+    ----------
+    bits
+        The average bits per value to aim for, over the tensors that are rounded.
+    """
+
+    bits: float = 1
+
+    def __post_init__(self) -> None:
+        self._settle(bits=arguments.number("bits", self.bits, 1e-3, 16))
+
+    def _noises(
+        self, model: Mapping[str, tuple[int, float]], context: EncodeContext
+    ) -> dict[str, float]:
+        total = sum(size for size, _ in model.values())
+        allowed = self.bits * total - 8 * (context.overhead + _FRAMING * len(model))
+        budget = max(allowed, self.bits * total / 4) * context.squeeze
+        shares, low, high = noise_shares(model), -60.0, 12.0
+        for _ in range(16):
+            middle = (low + high) / 2
+            cost = sum(model[n][0] * normal_rounding.bits_for(2**middle * shares[n]) for n in model)
+            low, high = (middle, high) if cost > budget else (low, middle)
+        return {name: 2**high * share for name, share in shares.items()}
+
+    def _columns(self, size: int, noise: float) -> int:
+        folds = min(normal_rounding.folds_for(noise), MOST_FOLDS)
+        return min(max(-(-size // ROWS // folds), _ENOUGH_COLUMNS), -(-size // ROWS))
+
+    def _round(
+        self, sums: Tensor, size: int, energy: float, left: float, noise: float, seed: int
+    ) -> _Rounded:
+        count = len(sums)
+        step = normal_rounding.step_for((1 + noise) / max(size / count, 1) - 1)
+        step = step if count >= ROWS * _ENOUGH_COLUMNS else min(step, _SAFE_STEP)
+        spread = math.sqrt(energy / count)
+        # What a few outliers leave is far from normal. Rounding at random is unbiased regardless.
+        is_normal = 2 * left > energy
+        step *= math.sqrt(left / count) if is_normal else spread / math.sqrt(2)
+        step = step_value(step_code(max(step, finest_step(tensors.peak(sums)), 2.0**-120)))
+        positions, integers = _round_sparse(sums, step, None if is_normal else seed + 2**32)
+        chosen = tensors.to_host(sums[tensors.beside(positions, sums)])
+        overlap = float(np.einsum("i,i", chosen, integers, dtype=float))
+        gain = left / overlap if is_normal and overlap and step > spread / 4 else step
+        energy = gain**2 * tensors.energy(integers)
+        return _Rounded(count, gain, energy, lambda: write_sparse(positions, integers, count))
+
+    def _read(self, data: object, count: int) -> Array:
+        return add_into(np.zeros(count, FLOAT32), data)
+
+
+@register("fold")
+@dataclass(frozen=True, eq=False, repr=False)
+class Fold(_Folding):
+    """Adds values together with random signs, and sends one sign for each sum.
+
+    It is noisier than ``sketch`` at the same rate, but needs no entropy coder.
+
+    Parameters
+    ----------
+    times
+        How many values a sum holds, so that each takes 1 / times bits.
+    """
+
+    times: int = 8
+
+    def __post_init__(self) -> None:
+        self._settle(times=arguments.integer("times", self.times, 1, MOST_FOLDS))
+
+    def _noises(
+        self, model: Mapping[str, tuple[int, float]], context: EncodeContext
+    ) -> dict[str, float]:
+        return dict.fromkeys(model, self.times * math.pi / 2 - 1)
+
+    def _columns(self, size: int, noise: float) -> int:
+        return -(-size // ROWS // self.times)
+
+    def _round(
+        self, sums: Tensor, size: int, energy: float, left: float, noise: float, seed: int
+    ) -> _Rounded:
+        gain, signs = write_signs(sums, left)
+        return _Rounded(len(sums), gain, len(sums) * gain**2, lambda: signs)
+
+    def _read(self, data: object, count: int) -> Array:
+        return read_signs(data, count)
+
+
+def noise_shares(model: Mapping[str, tuple[int, float]]) -> dict[str, float]:
+    """Given sizes and energies, return each tensor's multiple of a model's noise over its energy.
+
+    The total is least if a tensor's variance of noise is in proportion to its root mean square.
+    """
+    spreads = {name: math.sqrt(energy / size) for name, (size, energy) in model.items()}
+    energy = sum(energy for _, energy in model.values())
+    level = energy / (sum(model[name][0] * spread for name, spread in spreads.items()) or 1)
+    return {name: level / spread for name, spread in spreads.items()}
+
+
+def _without_outliers(x: Tensor, limit: float) -> tuple[Tensor, list[Any] | None]:
+    """Round the values beyond a limit coarsely. Return what that leaves, and their field."""
+    if (peak := tensors.peak(x)) <= limit:
+        return x, None
+    positions, _ = _round_sparse(x, 2 * limit, None)
+    where = tensors.beside(positions, x)
+    code = step_code(max(limit / 2, finest_step(peak), 2.0**-120))
+    step = np.float32(step_value(code))
+    integers = np.rint(tensors.to_host(x[where]) / step)
+    rest = x * 1
+    rest[where] -= tensors.beside(integers * step, x)
+    return rest, [code, write_sparse(positions, integers.astype(np.int32), len(x))]
+
+
+def _round_sparse(x: Tensor, step: float, seed: int | None) -> tuple[Array, Array]:
+    kernels, operand = tensors.kernels_for(x)
+    segments = kernels.round_segments([operand], [float(np.float32(1 / step))], [seed], SEGMENT)
+    found = parallel.each(lambda segment: segment[1](), segments, len(x) * (len(x) > SEGMENT))
+    positions = [at + np.int64(i * SEGMENT) for i, (at, _) in enumerate(found)]
+    return np.concatenate(positions), np.concatenate([integers for _, integers in found])

@@ -1,0 +1,116 @@
+"""Folding in Triton, a tile of columns to a program. See ``fedcomp_kernels.folding``."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fedcomp_kernels import folding
+from fedcomp_kernels.operands import Difference
+
+from .batch import gather
+from .common import launch, noise_word, signed_keys
+
+_ROWS = tl.constexpr(folding.ROWS)
+_SIGNS_IN_A_WORD = tl.constexpr(folding.SIGNS_IN_A_WORD)
+_ORTHONORMAL = tl.constexpr(float(folding.ORTHONORMAL))
+_TILE = 128
+_VARYING = ["count", "columns", "slices", "first", "second"]
+
+
+def fold(x: Any, columns: int, seed: int) -> torch.Tensor:
+    values = gather([x], [None])[0] if isinstance(x, Difference) else x
+    sums = torch.empty(folding.ROWS * columns, dtype=torch.float32, device=values.device)
+    _launch(_fold, values, sums, seed)
+    return sums
+
+
+def unfold(sums: torch.Tensor, count: int, seed: int) -> torch.Tensor:
+    values = torch.empty(count, dtype=torch.float32, device=sums.device)
+    _launch(_unfold, values, sums, seed)
+    return values
+
+
+def _launch(kernel: Any, values: torch.Tensor, sums: torch.Tensor, seed: int) -> None:
+    count, columns = len(values), len(sums) // folding.ROWS
+    offsets = torch.from_numpy(folding.shifts(count, columns, seed)).to(sums.device)
+    arguments = values, sums, offsets, count, columns, len(offsets), *signed_keys(seed)
+    launch(kernel, triton.cdiv(columns, _TILE), sums.device, *arguments, TILE=_TILE)
+
+
+@triton.jit
+def _hadamard(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Each stage pairs neighbours and moves that bit of the row to the top, so all end in place."""
+    for _ in tl.static_range(6):
+        even, odd = tl.split(tl.reshape(tile, (TILE, _ROWS // 2, 2)))
+        tile = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (TILE, _ROWS))
+    return tile * _ORTHONORMAL
+
+
+@triton.jit
+def _layer(
+    column: tl.tensor,
+    start: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    slices: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """Return the positions in the 64 slices from ``start``, which of them exist, and the signs."""
+    row = tl.arange(0, _ROWS)[None, :]
+    number = start + row
+    shifted = column + tl.load(offsets + number, number < slices, 0)
+    within = tl.where(shifted >= columns, shifted - columns, shifted)
+    origin = tl.where(number < slices, number * columns, count)
+    index = start // _SIGNS_IN_A_WORD * columns + column
+    low, high = noise_word(index, first, second), noise_word(index + columns, first, second)
+    word = tl.where(row < _SIGNS_IN_A_WORD, low ^ (low >> 16), high ^ (high >> 16))
+    is_negative = (word >> (row % _SIGNS_IN_A_WORD).to(tl.uint32)) & 1
+    exists = (column < columns) & (within < count - origin)
+    return origin + within, exists, tl.where(is_negative != 0, -1.0, 1.0)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _fold(
+    values: tl.tensor,
+    sums: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    slices: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
+    tile, start = tl.zeros((TILE, _ROWS), tl.float32), 0
+    while start < slices:
+        at, exists, signs = _layer(column, start, offsets, count, columns, slices, first, second)
+        tile += tl.load(values + at, exists, 0).to(tl.float32) * signs
+        start += _ROWS
+    places = tl.arange(0, _ROWS)[None, :] * columns + column
+    tl.store(sums + places, _hadamard(tile, TILE), column < columns)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _unfold(
+    values: tl.tensor,
+    sums: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    slices: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
+    places = tl.arange(0, _ROWS)[None, :] * columns + column
+    tile, start = _hadamard(tl.load(sums + places, column < columns, 0), TILE), 0
+    while start < slices:
+        at, exists, signs = _layer(column, start, offsets, count, columns, slices, first, second)
+        tl.store(values + at, tile * signs, exists)
+        start += _ROWS
