@@ -57,6 +57,8 @@ class Backend(Protocol):
 
 
 class CpuBackend(Backend, Protocol):
+    def dot(self, a: Floats, b: Floats, /) -> float: ...
+
     def round_sparse(
         self, x: Any, factor: float, seed: int | None, /
     ) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...

@@ -223,11 +223,18 @@ def peak(x: Tensor) -> float:
     return magnitude_stats(x).peak
 
 
+def dot(a: Array, b: Array) -> float:
+    """Return the dot product of two flat arrays on the host, taken in float64."""
+    if a.dtype == b.dtype == FLOAT32:
+        return backend.cpu().dot(a, b)
+    return float(np.einsum("i,i", a, b, dtype=float))
+
+
 def energy(x: Tensor) -> float:
     """Return the sum of the squares of a float32 or float64 tensor, taken in float64."""
     flat = x.reshape(-1)
     if on_host(x):
-        return float(np.einsum("i,i", flat, flat, dtype=float))
+        return dot(flat, flat)
     torch = sys.modules["torch"]
     return float(
         sum(torch.linalg.vector_norm(p, dtype=torch.float64) ** 2 for p in flat.split(2**24))

@@ -201,9 +201,9 @@ class Sketch(_Folding):
         step = step_value(step_code(max(step, finest_step(tensors.peak(sums)), 2.0**-120)))
         positions, integers = _round_sparse(sums, step, None if is_normal else seed + 2**32)
         chosen = tensors.to_host(sums[tensors.beside(positions, sums)])
-        overlap = float(np.einsum("i,i", chosen, integers, dtype=float))
+        overlap = tensors.dot(chosen, levels := integers.astype(FLOAT32))
         gain = left / overlap if is_normal and overlap and step > spread / 4 else step
-        energy = gain**2 * tensors.energy(integers)
+        energy = gain**2 * tensors.energy(levels)
         return _Rounded(count, gain, energy, lambda: write_sparse(positions, integers, count))
 
     def _read(self, data: object, count: int) -> Array:

@@ -39,6 +39,7 @@ class DownlinkTarget:
     With ``tensors``, the target guards quality: a tensor that is not listed there has not been
     measured, and gets a fine step, and a tiny record is exact. A weight that is about to be trained
     starts at ``first_step`` times its mean magnitude, or without that, as finely as a frozen one.
+    If it ``may_lag``, a published value can be a round behind, which momentum would not bear.
     """
 
     bits: float
@@ -48,6 +49,7 @@ class DownlinkTarget:
     min_bytes: int = MIN_BYTES
     tensors: Mapping[str, TensorLimits] | None = None
     first_step: float | None = None
+    may_lag: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,16 @@ from fedcomp._compressors.sketch import noise_shares
 from .noise import SIGN_NOISE
 from .statistics import NoiseCost, UpdateStats
 
-# The undone share of the record's noise, and the multiple of it that one tensor may have.
-_SHARE, _ONE_TENSOR = 0.2, 2
+# The undone share of the record's noise, and the multiple of it at which one tensor gets less.
+_SHARE, _ONE_TENSOR = 0.1, 5
+# A stiffness that does not stand out from chance is taken as this part of its upper bound.
+_LIKELY = 1 / 3
 # Round t may add this share of a tensor's first variance, over the root of t. After the second
 # number of rounds it falls as 1 / t, so that the sum grows only as a logarithm.
 _DRIFT, _EARLY_ROUNDS = 0.5, 100
+# The rounding of a first download may be adopted if it is at most this many rounds' noise, and
+# training spent at most this share of its work on undoing it.
+_MOST_FORGOTTEN, _MOST_UNDONE = 16, 0.25
 # Fewer folds than the first number would not pay. Only measured harm lowers them below the second.
 # At the third, a reply's noise is 150 times its update.
 _FEWEST, _USUAL, _MOST = 2, 4, 96
@@ -34,12 +39,22 @@ def plan_folds(
     sizes = {name: stats.values for name, (stats, _) in tensors.items()}
     shares = noise_shares({name: (sizes[name], sizes[name] * unit[name]) for name in tensors})
     signal = sum(stats.values * cost.signal for stats, cost in tensors.values())
-    undone = sum(sizes[n] * c.at_most * unit[n] * shares[n] for n, (_, c) in tensors.items())
+    undone = sum(
+        sizes[name] * (cost.stiffness or _LIKELY * cost.at_most) * unit[name] * shares[name]
+        for name, (_, cost) in tensors.items()
+    )
     folds = {}
-    for name, (_, cost) in tensors.items():
+    for name, (stats, cost) in tensors.items():
         harmless = shares[name] * _SHARE * signal / undone if undone else math.inf
         by_drift = drift * first_spreads[name] / unit[name]
         bearable = cost.bearable(_ONE_TENSOR * _SHARE) / unit[name]
-        if (count := min(max(min(harmless, by_drift), _USUAL), bearable, _MOST)) >= _FEWEST:
+        count = min(max(min(harmless, by_drift), _USUAL), bearable, _MOST)
+        if count >= _FEWEST and (rounds > 1 or _may_forget(stats, cost, count * unit[name])):
             folds[name] = count
     return folds
+
+
+def _may_forget(stats: UpdateStats, cost: NoiseCost, noise: float) -> bool:
+    """A start that hardly moves, or that training tries to restore, may be more than a draw."""
+    is_small = stats.error <= _MOST_FORGOTTEN * noise
+    return is_small and cost.undone_share(stats.error) <= _MOST_UNDONE

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from fedcomp._compressors.parts.normal_rounding import bits_for, noise_at
 
-from .controller import DownlinkTarget, RateController, RatePlan, TensorLimits, uplink_at
+from .controller import MIN_BYTES, DownlinkTarget, RateController, RatePlan, TensorLimits, uplink_at
 from .folds import plan_folds
 from .statistics import DownloadStats, NoiseCost, RoundStats, UpdateStats
 from .steps import bits_for_noise, nominal_noise, ordinary
@@ -27,17 +28,13 @@ _MEMORY = 0.9  # The weight of earlier rounds.
 _RANDOM_START_ALLOWANCE, _STIFF = 10, 0.05
 # The downlink's error does not build up in the server's model, so its allowance goes further. But
 # it shifts every gradient that is taken, so that falls with the square of the stiffness.
-_DOWNLINK_ALLOWANCE, _STIFF_FOR_DOWNLINK = 40, 0.01
+_DOWNLINK_ALLOWANCE, _STIFF_FOR_DOWNLINK = 40, 0.015
 # One tensor may drift this many times as fast as its record.
 _ONE_TENSOR = 2.8
 # The weights together may have this part of the undone share that one of them may.
 _RECORD_SHARE = 2 / 3
-# A strategy that rescales the mean takes noise for curvature, so gets this part of the most noise.
-_IF_RESCALED = 1 / 4
-# The square of the distance to an optimum falls by twice the stiffness a round. This is faster.
-_CONVERGENCE = 3
 # Training is slow until it has had the time to undo this share of an error.
-_SLOW = 0.1
+_SLOW = 0.01
 # A client refuses to fold an update that is this many times as noisy as was planned.
 _SURPRISE = 16
 # A running average, such as momentum, is stiff and changes by this share of its variance.
@@ -72,9 +69,10 @@ class Preset:
     drift: float
     # A reply's noise over its tensor's variance, in a round before anything has been measured.
     first_noise: float
-    # The undone share of the uplink's noise, and that of the published model's error.
-    uplink_share: float
-    downlink_share: float
+    # The undone shares of the uplink's noise and of the published model's error: for a trained
+    # start, and before any allowance, for a random one.
+    trained: Shares
+    drawn: Shares
     # The downlink's bits for each of the uplink's: up to its least rate, and beyond that.
     balance: tuple[float, float]
     # The largest step, over a tensor's mean magnitude.
@@ -82,11 +80,10 @@ class Preset:
     rough_start: bool
     # The first download's step, over a tensor's mean magnitude.
     first_step: float
-    # A sketched reply's noise for each client of the round: where the stiffness is unknown, and at
-    # most. The third figure bounds it however many they are.
-    sketch_noise: tuple[float, float, float]
-    # The drift of a model that did not start as a random draw.
-    trained_drift: float
+    # A sketched reply's noise for each client of the round: where the stiffness is unknown, at
+    # most, and at most for a strategy that rescales the mean, which takes noise for curvature.
+    noise_per_client: tuple[float, float, float]
+    most_noise: float
     folds: bool
 
     def least_bits(self, cohort: int) -> float:
@@ -95,42 +92,42 @@ class Preset:
     def shares(self, stiffness: float, *, is_drawn: bool) -> Shares:
         """Return the undone shares that a tensor may have."""
         if not is_drawn:
-            return Shares(self.uplink_share, self.downlink_share)
+            return self.trained
         up, down = (max(stiff / max(stiffness, 1e-9), 1) for stiff in (_STIFF, _STIFF_FOR_DOWNLINK))
         return Shares(
-            self.uplink_share * min(up, _RANDOM_START_ALLOWANCE),
-            self.downlink_share * min(down**2, _DOWNLINK_ALLOWANCE),
+            self.drawn.up * min(up, _RANDOM_START_ALLOWANCE),
+            self.drawn.down * min(down**2, _DOWNLINK_ALLOWANCE),
         )
 
 
 BALANCED = Preset(
     lone_uplink_bits=2.3,
     least_uplink_bits=0.5,
-    drift=0.2,
+    drift=0.4,
     first_noise=2**-10,
-    uplink_share=0.003,
-    downlink_share=0.012,
+    trained=Shares(0.0025, 0.008),
+    drawn=Shares(0.003, 0.012),
     balance=(0.9, 0.8),
     coarsest=0.5,
     rough_start=False,
     first_step=1 / 8,
-    sketch_noise=(0.15, 1.5, 5),
-    trained_drift=0.2,
+    noise_per_client=(0.15, 1.5, 0.3),
+    most_noise=3.5,
     folds=False,
 )
 MAX = Preset(
     lone_uplink_bits=0.19,
     least_uplink_bits=0.04,
-    drift=1.7,
+    drift=2,
     first_noise=2**-4,
-    uplink_share=0.015,
-    downlink_share=0.05,
+    trained=Shares(0.009, 0.02),
+    drawn=Shares(0.015, 0.05),
     balance=(1.25, 1.25),
     coarsest=3,
     rough_start=True,
-    first_step=1 / 3,
-    sketch_noise=(0.6, 4, 40),
-    trained_drift=0.6,
+    first_step=0.35,
+    noise_per_client=(0.6, 4, 0.6),
+    most_noise=40,
     folds=True,
 )
 PRESETS = {"balanced": BALANCED, "max": MAX}
@@ -143,12 +140,16 @@ class PresetController(RateController):
     be too high at that rate is then refined, up to exact.
     """
 
-    def __init__(self, preset: Preset, *, is_rescaled: bool = False) -> None:
-        self._preset, self._cohort, self._is_rescaled = preset, 1, is_rescaled
+    def __init__(
+        self, preset: Preset, *, is_rescaled: bool = False, has_momentum: bool = False
+    ) -> None:
+        self._preset, self._cohort = preset, 1
+        self._is_rescaled, self._has_momentum = is_rescaled, has_momentum
         self._drawn: Collection[str] = ()
         self._foldable: Collection[str] = ()
         self._first_spreads: dict[str, float] = {}
-        self._harmless: dict[str, float] = {}  # The variance of a published error.
+        # The most of an error that training can have undone so far.
+        self._undone: dict[str, float] = defaultdict(float)
         self._weights: list[tuple[UpdateStats, NoiseCost]] = []  # Those that speak for the record.
         self.rounds = 0  # How many have shown an update.
         # The mean magnitude of a client's update, and the typical one of the weights that move.
@@ -167,7 +168,7 @@ class PresetController(RateController):
         for name, tensor in stats.tensors.items():
             self._latest[name] = tensor, stats.costs.get(name, NoiseCost(0, 0))
             self._first_spreads.setdefault(name, tensor.spread)
-            self._observe_harm(name, *self._latest[name])
+            self._undone[name] += self._latest[name][1].at_most
         if weights := [
             self._latest[n] for n, t in stats.tensors.items() if t.is_weight and t.update
         ]:
@@ -183,24 +184,17 @@ class PresetController(RateController):
         if self._weights:
             downlink_bits = preset.balance[0] * bits_for(noise)
         noise = min(noise, noise_at(_LEAST_SHARE_OF_DOWNLINK * self._download_bits))
+        bits = max(bits, min(bits_for_noise(2 * noise, 1), _MOST_BITS))  # For what is not sketched.
         if self._was_odd or not self._is_averaged:
             bits, noise = max(bits, NOT_AVERAGED_BITS), 0
-        limits = {
-            name: TensorLimits(
-                math.sqrt(stats.energy) * (_LONGEST_STRIDE if stats.is_followed else 1),
-                math.sqrt(_bearable(stats, cost, self._shares(name, cost).down)),
-                math.sqrt(self._harmless[name]),
-                is_slow=cost.at_most * self.rounds < _SLOW,
-            )
-            for name, (stats, cost) in self._latest.items()
-        }
         # Bytes grow as sqrt(staleness) / step and harm as step^2, which gives the sixth root.
         downlink = DownlinkTarget(
             downlink_bits,
             preset.coarsest,
-            preset.rough_start,
+            preset.rough_start and not self._is_rescaled,
             stretch=self._staleness ** (1 / 6),
-            tensors=limits,
+            tensors={name: self._limits(name) for name in self._latest},
+            may_lag=not self._has_momentum,
             first_step=preset.first_step,
         )
         spread_limit = (
@@ -211,7 +205,17 @@ class PresetController(RateController):
             stats, _ = self._latest[name]
             spread_limit = max(spread_limit, _SURPRISE * count * stats.energy / stats.spread)
         noise_limits = {n: x for n, x in self._noise_limits(bits, noise).items() if n not in folds}
-        return RatePlan(uplink_at(bits), downlink, noise_limits, spread_limit, noise, folds)
+        uplink = uplink_at(bits, 0 if folds else MIN_BYTES)
+        return RatePlan(uplink, downlink, noise_limits, spread_limit, noise, folds)
+
+    def _limits(self, name: str) -> TensorLimits:
+        stats, cost = self._latest[name]
+        errors = (
+            math.sqrt(_bearable(stats, found, self._shares(name, found).down))
+            for found in (cost, cost._replace(stiffness=cost.at_most or 1))
+        )
+        stride = math.sqrt(stats.energy) * (_LONGEST_STRIDE if stats.is_followed else 1)
+        return TensorLimits(stride, next(errors), next(errors), self._undone[name] < _SLOW)
 
     def _folds(self) -> dict[str, float]:
         found = {
@@ -225,9 +229,9 @@ class PresetController(RateController):
 
     def _sketch_noise(self) -> float:
         """Start from a safe noise. Go above it on evidence of no harm, and below it on harm."""
-        safe, most, ceiling = self._preset.sketch_noise
-        most = min(most * self._cohort, ceiling) * (_IF_RESCALED if self._is_rescaled else 1)
-        safe = min(safe * self._cohort, most)
+        safe, most, if_rescaled = (n * self._cohort for n in self._preset.noise_per_client)
+        most = min(if_rescaled if self._is_rescaled else most, self._preset.most_noise)
+        safe = min(safe, most)
         if not self._weights:
             return most if self._drawn and self._preset.rough_start else safe
         sizes = [stats.values for stats, _ in self._weights]
@@ -250,8 +254,7 @@ class PresetController(RateController):
     @property
     def _drift(self) -> float:
         """The variance that this round's noise may add to the weights, over their square."""
-        drift = self._preset.drift if self._drawn else self._preset.trained_drift
-        return drift / (self.rounds + _EARLY_ROUNDS)
+        return self._preset.drift / (self.rounds + _EARLY_ROUNDS)
 
     def _shares(self, name: str, cost: NoiseCost) -> Shares:
         return self._preset.shares(cost.stiffness, is_drawn=name in self._drawn)
@@ -266,16 +269,6 @@ class PresetController(RateController):
                 if limit < 2 * max(stats.noise / stats.energy, usual * stats.is_weight, _FINE):
                     limits[name] = limit
         return limits
-
-    def _observe_harm(self, name: str, stats: UpdateStats, cost: NoiseCost) -> None:
-        """A falling learning rate does not make an error more harmful, though its share grows.
-
-        So what was harmless stays so, until training has had the time to get nearer than that.
-        """
-        worst = cost._replace(stiffness=cost.at_most)
-        earlier = self._harmless.get(name, 0) * max(1 - _CONVERGENCE * cost.at_most, 0)
-        now = _bearable(stats, worst, self._shares(name, worst).down) if cost.at_most else 0
-        self._harmless[name] = max(now, earlier)
 
     def _observe_downloads(self, downloads: Sequence[DownloadStats]) -> None:
         if downloads:

@@ -191,7 +191,9 @@ class Config:
         if self.ratio:
             return RatioController(self.ratio, planned_rounds)
         return PresetController(
-            PRESETS.get(self.preset, BALANCED), is_rescaled=self.requirements.rescales
+            PRESETS.get(self.preset, BALANCED),
+            is_rescaled=self.requirements.rescales,
+            has_momentum=self.requirements.keeps_model,
         )
 
     def override(self, plan: RatePlan) -> RatePlan:

@@ -118,7 +118,7 @@ def _is_harmful(stats: UpdateStats, cost: NoiseCost, is_drawn: bool, is_forced: 
         return False
     return (
         cost.undone_share(noise) > _HARMFUL * allowed.up
-        or cost.undone_share(stats.error) > _HARMFUL_GAP * allowed.down
+        or (is_forced and cost.undone_share(stats.error) > _HARMFUL_GAP * allowed.down)
         or noise > (_HARMFUL_DRIFT if is_forced else 1) * max(stats.spread, stats.aggregate - noise)
         or stats.noise > _DROWNED * stats.energy
     )

@@ -79,6 +79,7 @@ def unstated_requirements(strategy: object) -> Requirements:
         not_averaging=found.not_averaging,
         known_aggregation=found.known_aggregation,
         rescales=found.rescales,
+        keeps_model=found.keeps_model,
     )
 
 

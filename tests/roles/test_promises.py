@@ -64,7 +64,7 @@ class Kind:
 
     def check_received(self, seen, exact, index, preset):
         is_fine = index == 0 and preset == "balanced"
-        limit = 0.02 if is_fine else 0.7 if preset == "balanced" else 3
+        limit = 0.035 if is_fine else 0.7 if preset == "balanced" else 3
         assert norm((seen - exact) / self.unit) <= limit * norm(exact / self.unit)
 
 

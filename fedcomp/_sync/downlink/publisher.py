@@ -207,7 +207,7 @@ class Publisher:
             elif name in moves:
                 lattice = self._policy.moved(name, x, content, moves[name], lattice)
                 if held and (
-                    band := self._policy.band(content, moves[name], held.lattice, lattice)
+                    band := self._policy.band(name, content, moves[name], held.lattice, lattice)
                 ):
                     new[name] = rounded_lazily(x, lattice, held, band)
                     continue

@@ -16,8 +16,9 @@ from fedcomp._sync.tensor_roles import Content, Role
 
 from .rounding import FIRST_STEP, discrete_lattice, relative_lattice, uniform_lattice
 
-# A random start is as good after rounding as before, so it gets most of the coarsest step.
-_ROUGH_SHARE = 0.87
+# A random start is as good after rounding as before, so it gets this multiple of the coarsest
+# step. That leaves about a sixth of it non-zero, and about keeps its variance.
+_ROUGH_SHARE = 1.13
 _MEMORY = 0.75  # The weight of earlier rounds in the ideal step.
 # Tensors that move between these multiples of the median tensor's movement share its step.
 _LIKE_SCALE = 1 / 2, 16
@@ -25,10 +26,13 @@ _LIKE_SCALE = 1 / 2, 16
 _FAST, _MOST_COARSENING = 4, 3
 # A tensor that does not share the step gets at most this multiple of its own movement.
 _RESOLVED = 4
+# A step that is known to be harmless may be up to this multiple of the one that the rate gives.
+_BEYOND_THE_RATE = 2
+# The band over a round's movement, and its limits in steps.
 _BAND, _WIDEST_BAND, _WIDEST_BAND_OF_A_CHANGE = 0.5, 1 / 8, 1 / 4
 _FIRST_UNEVEN_STEP = 1 / 8
 # Clients can follow a slow tensor on its first step, unless that is this many times its movement.
-_FOLLOWED = 256
+_FOLLOWED = 100
 # Where nothing has been measured, a step is at most these shares of the movement and of the values.
 _BLIND_STEP = 1 / 2, 1 / 16
 
@@ -49,8 +53,8 @@ class Movement:
     def of(cls, x: Array, before: Array, content: Content, stride: int) -> "Movement":
         change = tensors.widen(x) - tensors.widen(before)
         even = (content.scales.divide(change) if content.scales else change).reshape(-1)
-        energy, mass = _energy(even), tensors.magnitude_stats(even).mass
-        rms = math.sqrt((_energy(change.reshape(-1)) if content.scales else energy) / x.size)
+        energy, mass = tensors.energy(even), tensors.magnitude_stats(even).mass
+        rms = math.sqrt((tensors.energy(change) if content.scales else energy) / x.size)
         return cls(np.abs(even[::stride], dtype=float), energy / mass if mass else 0, rms)
 
 
@@ -107,30 +111,36 @@ class StepPolicy:
         if content.is_sparse or content.scales:  # A few values may carry most of such a tensor.
             coarsest = min(coarsest, 1 / 4)
         shared = self._ideal * self._shares.get(name, math.inf)
+        if limits and content.role.is_weight:
+            bearable *= target.stretch
+            harmless = math.sqrt(12) * limits.harmless * per_error * target.stretch
+            shared = max(shared, min(harmless, _BEYOND_THE_RATE * shared))
         step = min(shared, bearable, coarsest * content.magnitude)
         if content.role is Role.SHORT and move.size:
             step = min(step, _RESOLVED * move.size)
         if target.tensors is not None and not limits:
             step = min(step, _BLIND_STEP[0] * move.size, _BLIND_STEP[1] * content.magnitude)
-        if limits and isinstance(old, Uniform) and content.role.is_weight:
-            # A finer step costs every client a bit a value or more, so it needs a reason.
-            harmless = math.sqrt(12) * limits.harmless * per_error
-            if limits.is_slow and self._first_steps.get(name):
-                self._largest_moves[name] = max(move.size, self._largest_moves.get(name, 0))
-                floor = min(self._first_steps[name], _FOLLOWED * self._largest_moves[name])
-                harmless = max(harmless, floor)
-            step = max(step, min(old.step, harmless, coarsest * content.magnitude))
+        if limits and limits.is_slow and name in self._first_steps and isinstance(old, Uniform):
+            # A small learning rate is no reason for a finer step, which would cost every client.
+            self._largest_moves[name] = max(move.size, self._largest_moves.get(name, 0))
+            floor = min(self._first_steps[name], _FOLLOWED * self._largest_moves[name])
+            step = max(step, min(floor, old.step, coarsest * content.magnitude))
         # Changing a step costs about a bit a value, which a low rate takes long to earn back.
         return uniform_lattice(x, content, step, old, slack=max(1.7, 1.5 * target.bits**-0.15))
 
-    def band(self, content: Content, move: Movement, old: Lattice, new: Lattice) -> float:
+    def band(
+        self, name: str, content: Content, move: Movement, old: Lattice, new: Lattice
+    ) -> float:
         """Return how many steps past the halfway point a value may be, and still stay as it is.
 
         A value that wavers around that point would otherwise be sent again and again. The band is
         about one round's movement, so clients lag by no more than that. When the step grows, it
         also spares most of the values that were rounded the other way before.
         """
-        if not (content.role.is_weight and isinstance(new, Uniform)) or content.has_zeros:
+        is_plain = content.role.is_weight and not content.has_zeros
+        if not (
+            is_plain and isinstance(new, Uniform) and self._target.may_lag and self._limits(name)
+        ):
             return 0
         if isinstance(old, Uniform) and old.step < new.step:
             return _WIDEST_BAND_OF_A_CHANGE
@@ -143,6 +153,7 @@ class StepPolicy:
         target, lattices = self._target, {}
         drawn = random_start.untrained(model) if target.rough_start else []
         names = [name for name in model if contents[name].role.is_weight]
+        names = [name for name in names if not contents[name].offset_bits]
         largest = max((model[name].size for name in names), default=1)
         for name in names:
             x, content = model[name], contents[name]
@@ -167,7 +178,3 @@ class StepPolicy:
 
 def _fineness(size: int, largest: int) -> float:
     return float((size / largest) ** 0.25)
-
-
-def _energy(flat: Array) -> float:
-    return float(np.einsum("i,i", flat, flat, dtype=float))

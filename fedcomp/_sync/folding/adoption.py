@@ -79,7 +79,7 @@ def _sums(move: Array, columns: int, seed: int, weak: Array) -> Array | None:
     copies = np.rint(cells(without_lines(ones.reshape(move.shape), weak)))
     totals = cells(move)
     means = np.divide(totals, copies, out=np.zeros_like(totals), where=copies > 0)
-    energy, explained = tensors.energy(move), np.einsum("i,i", means, totals, dtype=float)
+    energy, explained = tensors.energy(move), tensors.dot(means, totals)
     if not energy or not math.isclose(explained, energy, rel_tol=_UNEXPLAINED):
         return None
     return np.asarray(kernels.fold(means, columns, seed))

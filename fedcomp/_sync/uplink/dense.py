@@ -20,7 +20,7 @@ _LEAST_NOISE = 2**-7
 _LARGEST_SHARE = 2
 # Entries that stood still in lines that moved are a mask, unless they lie where the rows and the
 # columns are so weak that they would have had under this share of the energy.
-_MASKED = 1 / 500
+_MASKED = 1 / 200
 
 
 def bears_dense_noise(update: Update) -> bool:

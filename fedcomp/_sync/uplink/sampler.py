@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcomp._arrays import tensors
-from fedcomp._arrays.tensors import FLOAT32, Array
+from fedcomp._arrays.tensors import FLOAT32, Array, dot
 from fedcomp._rate.statistics import UpdateStats
 from fedcomp._rate.steps import stride_for
 from fedcomp._sync import tensor_roles
@@ -100,7 +100,7 @@ class UpdateSampler:
         update = _difference(reply, tally.exact, tally.stride)
         stats = tensors.magnitude_stats(update)
         if tensors.in_lossy_range(stats.peak):
-            energy = _dot(update, update) / (1 + noise.share)
+            energy = dot(update, update) / (1 + noise.share)
             tally.total += update
             tally.mass += stats.mass / math.sqrt(1 + noise.share * noise.is_dense)
             tally.energy += energy
@@ -169,7 +169,7 @@ class UpdateSampler:
             energy=tally.energy / replies / size,
             noise=tally.noise / replies / size,
             aggregate=_aggregate(mean, None if role is Role.REPLACED else earlier) / size,
-            error=_dot(tally.error, tally.error) / size,
+            error=dot(tally.error, tally.error) / size,
             stiffness=stiffness,
             stiffness_variance=variance,
             is_weight=role.is_weight,
@@ -192,19 +192,19 @@ def _aggregate(mean: Array, earlier: _Round | None) -> float:
     A weighted mean or a median is at rest where the plain mean of the replies is not. What is left
     of that mean recurs in every round, but is unrelated to how the strategy moved the tensor.
     """
-    energy = _dot(mean, mean)
-    if not earlier or earlier.move is None or (lasting := _dot(mean, earlier.mean)) <= 0:
+    energy = dot(mean, mean)
+    if not earlier or earlier.move is None or (lasting := dot(mean, earlier.mean)) <= 0:
         return energy
     recurs, followed = (_squared_cosine(mean, x) for x in (earlier.mean, earlier.move))
     chance = min(_CHANCE / len(mean), recurs / 2)
     share = max(followed - chance, 0) / (_USUALLY_FOLLOWED * (recurs - chance))
     change = mean - earlier.mean
-    return energy if share >= 1 else min(_dot(change, change) / 2 + share * lasting, energy)
+    return energy if share >= 1 else min(dot(change, change) / 2 + share * lasting, energy)
 
 
 def _squared_cosine(a: Array, b: Array) -> float:
-    norms = _dot(a, a) * _dot(b, b)
-    return _dot(a, b) ** 2 / norms if norms else 0
+    norms = dot(a, a) * dot(b, b)
+    return dot(a, b) ** 2 / norms if norms else 0
 
 
 def _stiffness(
@@ -222,30 +222,26 @@ def _stiffness(
     if earlier:
         last = _without(earlier.probe, earlier.mean)
         probe, response = (_without(_without(x, earlier.mean), last) for x in (probe, mean))
-    if (energy := _dot(probe, probe)) < max(_LEAST_ENERGY, _ONLY_ROUNDING * _dot(error, error)):
+    if (energy := dot(probe, probe)) < max(_LEAST_ENERGY, _ONLY_ROUNDING * dot(error, error)):
         return 0, math.inf
     probe = probe * np.float32(1 / math.sqrt(energy))
-    if _dot(squares := probe * probe, squares) > 1 / _FEWEST_PROBES:
+    if dot(squares := probe * probe, squares) > 1 / _FEWEST_PROBES:
         return 0, math.inf
-    slope = _dot(probe, response)
+    slope = dot(probe, response)
     residuals = (response - np.float32(slope) * probe) * probe
-    if (shown := _dot(probe, error)) <= 0:
+    if (shown := dot(probe, error)) <= 0:
         return 0, math.inf
-    return -slope / shown, _dot(residuals, residuals) / shown**2
+    return -slope / shown, dot(residuals, residuals) / shown**2
 
 
 def _without(x: Array, direction: Array) -> Array:
-    energy = _dot(direction, direction)
-    return x - np.float32(_dot(x, direction) / energy) * direction if energy > _LEAST_ENERGY else x
+    energy = dot(direction, direction)
+    return x - np.float32(dot(x, direction) / energy) * direction if energy > _LEAST_ENERGY else x
 
 
 def _difference(x: Array, sample: Array, stride: int) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(tensors.cast(tensors.widen(x.reshape(-1)[::stride]) - sample, FLOAT32))
-
-
-def _dot(a: Array, b: Array) -> float:
-    return float(np.einsum("i,i", a, b, dtype=float))
 
 
 def stats_between(

@@ -49,6 +49,8 @@ from .steps import Update, share_step
 _REPLACED_BITS = 4
 # The bits kept of each value: to a sixty-fourth of it, or to an eighth in a bias or its like.
 _VALUE_BITS, _SHORT_VALUE_BITS = 6, 3
+# The noise of a short tensor that is rounded to a step.
+_SHORT_NOISE = 1 / 2
 # Biases and the like are paid for out of the weights' rate, up to this share of it.
 _SHARE_FOR_OTHERS = 1 / 8
 # A shared step cannot reach less noise than this in float32.
@@ -214,8 +216,16 @@ class _Writer:
             return self._relative(name, Way.REPLACED, max(relative.bits_for(limit), _REPLACED_BITS))
         if role.is_weight and name not in self._newly_mixed:
             return None
+        if role is Role.SHORT and self._is_beside_a_fold(name):
+            return None
         value_bits = _SHORT_VALUE_BITS if role is Role.SHORT else _VALUE_BITS
         return self._relative(name, Way.RELATIVE, relative.bits_for(limit), value_bits)
+
+    def _is_beside_a_fold(self, name: str) -> bool:
+        """A folded model's biases would be a fifth of its bytes, so even ones are rounded."""
+        if not self._guide.fold or name in self._newly_mixed:
+            return False
+        return tensor_roles.content_of(self._host(name)[0]).role is Role.SHORT
 
     def _relative(self, name: str, way: Way, bits: int, value_bits: int = _VALUE_BITS) -> list[Any]:
         x, sent, loaded = self._host(name)
@@ -244,6 +254,8 @@ class _Writer:
                 self._zeros[name] = write_zeros(zeros, sent)
                 update = np.where(zeros, 0, tensors.widen(x) - tensors.widen(loaded))
                 profile = profiles({name: x}, {name: update})[name]
+        if self._guide.fold and tensor_roles.is_short(tuple(x.shape)):
+            limit = min(limit, _SHORT_NOISE)
         self._updates[name] = Update.of(update, profile, limit)
         if self._guide.roles.get(name) is Role.UNEVEN and name not in self._as_values:
             if self._guide.protection is Protection.FULL and profile.energy:

@@ -21,6 +21,7 @@ from .folding import fold, unfold
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
 __all__ = [
+    "dot",
     "fold",
     "gather",
     "largest",
@@ -48,6 +49,13 @@ def magnitude_stats_all(operands: Sequence[Any]) -> list[MagnitudeStats]:
     for i, peak, mass in parallel.each(measure, tasks, sum(map(len, operands))):
         peaks[i], masses[i] = max(peaks[i], peak), masses[i] + mass
     return list(map(MagnitudeStats, np.array(peaks, uint32).view(float32).tolist(), masses))
+
+
+def dot(a: Floats, b: Floats) -> float:
+    """Sum in float64, where no product overflows."""
+    if len(a) != len(b):
+        raise ValueError(f"vectors of {len(a)} and {len(b)} values have no dot product")
+    return loops.dot(frozen(a, float32), frozen(b, float32))
 
 
 def gather(operands: Sequence[Any], runs: Sequence[NDArray[np.int64] | None]) -> list[Floats]:

@@ -7,7 +7,7 @@ Numba widens integer arithmetic to 64 bits unless every result is cast back, hen
 from typing import Any
 
 import numpy as np
-from numpy import float32, int32, uint8, uint32, uint64
+from numpy import float32, float64, int32, uint8, uint32, uint64
 
 from fedcomp_kernels.jit import compiled, inlined
 from fedcomp_kernels.noise import FIRST_MULTIPLIER, SECOND_MULTIPLIER, STRIDE
@@ -56,6 +56,16 @@ def magnitude_stats(x: Any) -> tuple[Any, float]:
     for lane in lanes:
         mass += float(lane)
     return best, mass
+
+
+@compiled
+def dot(a: Any, b: Any) -> float:
+    lanes = np.zeros(64, float64)
+    for start in range(0, len(a), len(lanes)):
+        left, right = a[start : start + len(lanes)], b[start : start + len(lanes)]
+        for i in range(len(left)):
+            lanes[i] += float64(left[i]) * float64(right[i])
+    return float(lanes.sum())
 
 
 @inlined

@@ -82,9 +82,12 @@ class Gpt(TorchWorkload):
 
     def _optimizer(self) -> torch.optim.Optimizer:
         trained = [x for x in self._network.parameters() if x.requires_grad]
-        return torch.optim.Adam(
-            trained, self._rate, _BETAS, fused=True, capturable=self._rate.is_cuda
+        optimizer = torch.optim.Adam(
+            trained, betas=_BETAS, fused=True, capturable=self._rate.is_cuda
         )
+        # A recorded graph reads a tensor afresh. The constructor would read it on the host.
+        optimizer.param_groups[0]["lr"] = self._rate
+        return optimizer
 
     def _loss(self, batch: torch.Tensor) -> torch.Tensor:
         return _loss(self._network, self._windows[batch])
