@@ -19,13 +19,13 @@ class TensorLimits(NamedTuple):
     """For a tensor that clients train: how far a round can move it, and the error it can bear.
 
     ``error`` is infinite until harm has been measured. An error up to ``harmless`` is known to do
-    none. While it ``is_slow``, training has had no time to make up for any error.
+    none. ``undone`` is the most of an error that training can have made up for so far.
     """
 
     stride: float
     error: float
     harmless: float = 0
-    is_slow: bool = False
+    undone: float = 1
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,21 @@
 import math
 from collections.abc import Mapping
 
-from fedcomp._compressors.sketch import noise_shares
-
 from .noise import SIGN_NOISE
 from .statistics import NoiseCost, UpdateStats
 
-# The undone share of the record's noise, and the multiple of it at which one tensor gets less.
-_SHARE, _ONE_TENSOR = 0.1, 5
+# The undone share that a tensor's noise should have, and the most that it may.
+_SHARE, _LARGEST_SHARE = 0.1, 0.5
 # A stiffness that does not stand out from chance is taken as this part of its upper bound.
-_LIKELY = 1 / 3
+_LIKELY = 1 / 6
 # Round t may add this share of a tensor's first variance, over the root of t. After the second
 # number of rounds it falls as 1 / t, so that the sum grows only as a logarithm.
-_DRIFT, _EARLY_ROUNDS = 0.5, 100
+_DRIFT, _EARLY_ROUNDS = 0.35, 100
 # The rounding of a first download may be adopted if it is at most this many rounds' noise, and
 # training spent at most this share of its work on undoing it.
 _MOST_FORGOTTEN, _MOST_UNDONE = 16, 0.25
-# Fewer folds than the first number would not pay. Only measured harm lowers them below the second.
-# At the third, a reply's noise is 150 times its update.
+# Fewer folds than the first number would not pay. Only the largest share takes them below the
+# second. At the third, a reply's noise is 150 times its update.
 _FEWEST, _USUAL, _MOST = 2, 4, 96
 
 
@@ -31,25 +29,14 @@ def plan_folds(
 ) -> dict[str, float]:
     """Return the folds of each tensor for which they pay, after this many ``rounds``."""
     drift = _DRIFT / math.sqrt((rounds + 1) * (1 + rounds / _EARLY_ROUNDS))
-    # The variance that each fold adds to the model: the sums' own, and two roundings to signs.
-    unit = {
-        name: (1 + SIGN_NOISE) * (cost.signal + SIGN_NOISE * stats.energy / cohort)
-        for name, (stats, cost) in tensors.items()
-    }
-    sizes = {name: stats.values for name, (stats, _) in tensors.items()}
-    shares = noise_shares({name: (sizes[name], sizes[name] * unit[name]) for name in tensors})
-    signal = sum(stats.values * cost.signal for stats, cost in tensors.values())
-    undone = sum(
-        sizes[name] * (cost.stiffness or _LIKELY * cost.at_most) * unit[name] * shares[name]
-        for name, (_, cost) in tensors.items()
-    )
     folds = {}
     for name, (stats, cost) in tensors.items():
-        harmless = shares[name] * _SHARE * signal / undone if undone else math.inf
-        by_drift = drift * first_spreads[name] / unit[name]
-        bearable = cost.bearable(_ONE_TENSOR * _SHARE) / unit[name]
-        count = min(max(min(harmless, by_drift), _USUAL), bearable, _MOST)
-        if count >= _FEWEST and (rounds > 1 or _may_forget(stats, cost, count * unit[name])):
+        # The variance that each fold adds: that of the sums, and of two roundings to signs.
+        unit = (1 + SIGN_NOISE) * (cost.signal + SIGN_NOISE * stats.energy / cohort)
+        likely = cost._replace(stiffness=cost.stiffness or _LIKELY * cost.at_most)
+        wanted = min(likely.bearable(_SHARE), drift * first_spreads[name]) / unit
+        count = min(max(wanted, _USUAL), cost.bearable(_LARGEST_SHARE) / unit, _MOST)
+        if count >= _FEWEST and (rounds > 1 or _may_forget(stats, cost, count * unit)):
             folds[name] = count
     return folds
 

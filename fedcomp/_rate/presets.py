@@ -33,8 +33,8 @@ _DOWNLINK_ALLOWANCE, _STIFF_FOR_DOWNLINK = 40, 0.015
 _ONE_TENSOR = 2.8
 # The weights together may have this part of the undone share that one of them may.
 _RECORD_SHARE = 2 / 3
-# Training is slow until it has had the time to undo this share of an error.
-_SLOW = 0.01
+# A trained start keeps its first step until the stiffness has been measured this often.
+_ROUNDS_TO_MEASURE = 3
 # A client refuses to fold an update that is this many times as noisy as was planned.
 _SURPRISE = 16
 # A running average, such as momentum, is stiff and changes by this share of its variance.
@@ -105,14 +105,14 @@ BALANCED = Preset(
     least_uplink_bits=0.5,
     drift=0.4,
     first_noise=2**-10,
-    trained=Shares(0.0025, 0.008),
+    trained=Shares(0.0025, 0.004),
     drawn=Shares(0.003, 0.012),
     balance=(0.9, 0.8),
-    coarsest=0.5,
+    coarsest=0.4,
     rough_start=False,
     first_step=1 / 8,
-    noise_per_client=(0.15, 1.5, 0.3),
-    most_noise=3.5,
+    noise_per_client=(0.15, 1.5, 0.2),
+    most_noise=2.5,
     folds=False,
 )
 MAX = Preset(
@@ -120,13 +120,13 @@ MAX = Preset(
     least_uplink_bits=0.04,
     drift=2,
     first_noise=2**-4,
-    trained=Shares(0.009, 0.02),
+    trained=Shares(0.009, 0.015),
     drawn=Shares(0.015, 0.05),
     balance=(1.25, 1.25),
     coarsest=3,
     rough_start=True,
-    first_step=0.35,
-    noise_per_client=(0.6, 4, 0.6),
+    first_step=0.4,
+    noise_per_client=(0.6, 4, 0.47),
     most_noise=40,
     folds=True,
 )
@@ -190,7 +190,9 @@ class PresetController(RateController):
         # Bytes grow as sqrt(staleness) / step and harm as step^2, which gives the sixth root.
         downlink = DownlinkTarget(
             downlink_bits,
-            preset.coarsest,
+            preset.coarsest
+            if self._drawn or self.rounds >= _ROUNDS_TO_MEASURE
+            else preset.first_step,
             preset.rough_start and not self._is_rescaled,
             stretch=self._staleness ** (1 / 6),
             tensors={name: self._limits(name) for name in self._latest},
@@ -215,7 +217,7 @@ class PresetController(RateController):
             for found in (cost, cost._replace(stiffness=cost.at_most or 1))
         )
         stride = math.sqrt(stats.energy) * (_LONGEST_STRIDE if stats.is_followed else 1)
-        return TensorLimits(stride, next(errors), next(errors), self._undone[name] < _SLOW)
+        return TensorLimits(stride, next(errors), next(errors), self._undone[name])
 
     def _folds(self) -> dict[str, float]:
         found = {

@@ -18,7 +18,7 @@ from .rounding import FIRST_STEP, discrete_lattice, relative_lattice, uniform_la
 
 # A random start is as good after rounding as before, so it gets this multiple of the coarsest
 # step. That leaves about a sixth of it non-zero, and about keeps its variance.
-_ROUGH_SHARE = 1.13
+_ROUGH_SHARE = 1.07
 _MEMORY = 0.75  # The weight of earlier rounds in the ideal step.
 # Tensors that move between these multiples of the median tensor's movement share its step.
 _LIKE_SCALE = 1 / 2, 16
@@ -31,7 +31,10 @@ _BEYOND_THE_RATE = 2
 # The band over a round's movement, and its limits in steps.
 _BAND, _WIDEST_BAND, _WIDEST_BAND_OF_A_CHANGE = 0.5, 1 / 8, 1 / 4
 _FIRST_UNEVEN_STEP = 1 / 8
-# Clients can follow a slow tensor on its first step, unless that is this many times its movement.
+# Until training has undone the first share of an error, the first step will do. Until the second,
+# the fine one will, which is over a tensor's mean magnitude.
+_HARDLY_UNDONE, _PARTLY_UNDONE, _FINE_STEP = 0.01, 0.1, 1 / 16
+# But clients cannot follow a tensor on a step that is this many times its largest movement.
 _FOLLOWED = 100
 # Where nothing has been measured, a step is at most these shares of the movement and of the values.
 _BLIND_STEP = 1 / 2, 1 / 16
@@ -107,23 +110,24 @@ class StepPolicy:
             return relative_lattice(x, content, finest, old)
         per_error = move.size / move.rms if content.scales and move.rms else 1
         bearable *= per_error
-        coarsest = FIRST_STEP if content.role is Role.SHORT else target.coarsest
+        coarsest = target.coarsest
+        if content.role is Role.SHORT:
+            coarsest = _FINE_STEP if target.rough_start and limits else FIRST_STEP
         if content.is_sparse or content.scales:  # A few values may carry most of such a tensor.
             coarsest = min(coarsest, 1 / 4)
         shared = self._ideal * self._shares.get(name, math.inf)
         if limits and content.role.is_weight:
-            bearable *= target.stretch
-            harmless = math.sqrt(12) * limits.harmless * per_error * target.stretch
+            # Stale clients make a fine step dear twice: in every difference, and to change to.
+            bearable *= target.stretch**2
+            harmless = math.sqrt(12) * limits.harmless * per_error * target.stretch**2
             shared = max(shared, min(harmless, _BEYOND_THE_RATE * shared))
         step = min(shared, bearable, coarsest * content.magnitude)
         if content.role is Role.SHORT and move.size:
             step = min(step, _RESOLVED * move.size)
         if target.tensors is not None and not limits:
             step = min(step, _BLIND_STEP[0] * move.size, _BLIND_STEP[1] * content.magnitude)
-        if limits and limits.is_slow and name in self._first_steps and isinstance(old, Uniform):
-            # A small learning rate is no reason for a finer step, which would cost every client.
-            self._largest_moves[name] = max(move.size, self._largest_moves.get(name, 0))
-            floor = min(self._first_steps[name], _FOLLOWED * self._largest_moves[name])
+        if limits and content.role.is_weight and isinstance(old, Uniform):
+            floor = self._floor(name, content, move, limits)
             step = max(step, min(floor, old.step, coarsest * content.magnitude))
         # Changing a step costs about a bit a value, which a low rate takes long to earn back.
         return uniform_lattice(x, content, step, old, slack=max(1.7, 1.5 * target.bits**-0.15))
@@ -166,6 +170,18 @@ class StepPolicy:
                 self._first_steps[name] = share * content.magnitude
                 lattices[name] = uniform_lattice(x, content, self._first_steps[name])
         return lattices
+
+    def _floor(self, name: str, content: Content, move: Movement, limits: TensorLimits) -> float:
+        """Return the step that will do however small the learning rate is.
+
+        A finer one costs every client a bit a value or more. The server's model gains from it only
+        as training makes up for the rounding error, which at such a rate takes long.
+        """
+        self._largest_moves[name] = max(move.size, self._largest_moves.get(name, 0))
+        floor = _FINE_STEP * content.magnitude if limits.undone < _PARTLY_UNDONE else 0
+        if limits.undone < _HARDLY_UNDONE:
+            floor = max(floor, self._first_steps.get(name, 0))
+        return min(floor, _FOLLOWED * self._largest_moves[name])
 
     def _limits(self, name: str) -> TensorLimits | None:
         return (self._target.tensors or {}).get(name)
