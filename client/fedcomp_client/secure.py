@@ -8,11 +8,20 @@ from flwr.common import bytes_to_ndarray
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
 
 from fedcomp._flower import records
-from fedcomp._flower.secagg import PLAN_KEY, WEIGHT_KEY, weight_in
+from fedcomp._flower.secagg import (
+    KEYS_KEY,
+    PLAN_KEY,
+    READS_KEY,
+    WEIGHT_KEY,
+    deflated,
+    inflated,
+    weight_in,
+)
 from fedcomp._sync.client_state import Shelf
 from fedcomp._sync.secagg.plan import read_plan, write_masked
 from fedcomp._sync.secagg.vectors import contribute
 from fedcomp._sync.seeds import rounding_seed
+from fedcomp._wire.versions import VERSION
 
 from .storage import state_of
 
@@ -31,14 +40,34 @@ def secure_mod(
     It takes that mod's place: ``ClientApp(client_fn, mods=[compression_mod, secure_mod])``. For a
     server that does not compress, it is that mod and nothing more.
     """
-    if PLAN_KEY not in message.content.config_records:
+    configs = message.content.config_records
+    if (config := configs.get(RECORD_KEY_CONFIGS)) is None:
         return secaggplus_mod(message, context, call_next)
+    is_asked, is_deflated = config.pop(READS_KEY, None), KEYS_KEY in config
+    try:
+        configs[RECORD_KEY_CONFIGS] = inflated(config)
+    except ValueError as error:
+        return records.refusal(message, f"this client cannot read the keys: {error}")
+    if PLAN_KEY in configs:
+        return _contribute(message, context, call_next)
+    reply = secaggplus_mod(message, context, call_next)
+    answer = reply.content.config_records[RECORD_KEY_CONFIGS] if is_asked or is_deflated else None
+    if answer is not None and is_asked:
+        answer[READS_KEY] = VERSION
+    elif answer is not None:
+        reply.content[RECORD_KEY_CONFIGS] = deflated(answer)
+    return reply
+
+
+def _contribute(
+    message: Message, context: Context, call_next: Callable[[Message, Context], Message]
+) -> Message:
     data = message.content.config_records.pop(PLAN_KEY).get(PLAN_KEY)
     if records.payloads(message.content):
         raise TypeError("secure_mod got a packed model: list compression_mod before it")
     sent = records.to_arrays(message.content.array_records[records.LEGACY_KEYS[MessageType.TRAIN]])
     try:
-        plan, received = read_plan(data, {name: x.size for name, x in (sent or {}).items()})
+        plan, received = read_plan(data, {name: x.shape for name, x in (sent or {}).items()})
     except ValueError as error:
         return records.refusal(message, f"this client cannot use its settings: {error}")
     state = state_of(context)

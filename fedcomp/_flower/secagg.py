@@ -1,9 +1,26 @@
-"""Where a plan and a client's weight travel in SecAgg+'s messages."""
+"""Where a plan, a client's weight and deflated keys travel in SecAgg+'s messages."""
 
-from flwr.app import MetricRecord
+from flwr.app import ConfigRecord, MetricRecord
+
+from fedcomp._sync.secagg.keys import pack_keys, unpack_keys
 
 PLAN_KEY = "fedcomp.plan"
 WEIGHT_KEY = "fitres.num_examples"
+# In Flower's own config: the newest format that the sender reads, and its lists of bytes.
+READS_KEY, KEYS_KEY = "fedcomp.reads", "fedcomp.keys"
+
+
+def deflated(config: ConfigRecord) -> ConfigRecord:
+    rest, data = pack_keys(dict(config))
+    return config if len(rest) == len(config) else ConfigRecord(rest | {KEYS_KEY: data})
+
+
+def inflated(config: ConfigRecord) -> ConfigRecord:
+    """Undo :func:`deflated`. Raises PayloadError."""
+    if KEYS_KEY not in config:
+        return config
+    rest = {key: value for key, value in config.items() if key != KEYS_KEY}
+    return ConfigRecord({**rest, **unpack_keys(config[KEYS_KEY])})
 
 
 def weight_in(record: MetricRecord | None) -> int:

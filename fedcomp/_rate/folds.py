@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping
 
-from .noise import SIGN_NOISE
 from .statistics import NoiseCost, UpdateStats
 
+# What keeping only signs adds to normal values, over their energy.
+_SIGN_NOISE = math.pi / 2 - 1
 # The undone share that a tensor's noise should have, and the most that it may.
 _SHARE, _LARGEST_SHARE = 0.1, 0.5
 # A stiffness that does not stand out from chance is taken as this part of its upper bound.
@@ -32,7 +33,7 @@ def plan_folds(
     folds = {}
     for name, (stats, cost) in tensors.items():
         # The variance that each fold adds: that of the sums, and of two roundings to signs.
-        unit = (1 + SIGN_NOISE) * (cost.signal + SIGN_NOISE * stats.energy / cohort)
+        unit = (1 + _SIGN_NOISE) * (cost.signal + _SIGN_NOISE * stats.energy / cohort)
         likely = cost._replace(stiffness=cost.stiffness or _LIKELY * cost.at_most)
         wanted = min(likely.bearable(_SHARE), drift * first_spreads[name]) / unit
         count = min(max(wanted, _USUAL), cost.bearable(_LARGEST_SHARE) / unit, _MOST)

@@ -6,9 +6,6 @@ from collections.abc import Iterable, Mapping
 
 from .statistics import NoiseCost, UpdateStats
 
-# What keeping only signs adds to normal values, over their energy.
-SIGN_NOISE = math.pi / 2 - 1
-
 _MEMORY = 0.9  # The weight of earlier rounds in the stiffness.
 _STANDARD_ERRORS = 4
 # The signal is a difference of two noisy figures, so it is taken as at least this share of noise.
@@ -70,8 +67,9 @@ class NoiseMeter:
     def _signal(self, name: str, stats: UpdateStats) -> float:
         """A running mean, which keeps up when a run converges and the signal falls fast."""
         aggregate, noise = stats.aggregate, stats.noise / stats.replies
-        if stats.folds:  # Unfolding copies each sum, with the noise of its sign, to many values.
-            aggregate, noise = aggregate / stats.folds, SIGN_NOISE * stats.energy / stats.replies
+        if stats.folds:  # Unfolding copies each sum, with its rounding, to many values.
+            rounding = max((stats.energy + stats.noise) / stats.folds - stats.energy, 0)
+            aggregate, noise = aggregate / stats.folds, rounding / stats.replies
         signal = max(aggregate - noise, _LEAST_SIGNAL * noise)
         before = self._signals.get(name, signal)
         self._signals[name] = min(before + _SIGNAL_RISE * (signal - before), 2 * signal)

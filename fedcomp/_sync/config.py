@@ -157,7 +157,7 @@ class Config:
     def may_fold(self) -> bool:
         """Whether the options and the strategy allow the server to adopt what clients decode."""
         needs = self.requirements
-        is_ruled_out = needs.keeps_model or needs.privacy_wrapper or needs.secure_sum
+        is_ruled_out = needs.keeps_model or needs.privacy_wrapper
         return self.preset == "max" and not (self.uplink or self.downlink or is_ruled_out)
 
     @property

@@ -84,6 +84,10 @@ class ServerSession:
         if len(rounds) == 2:
             self.check_exact()
 
+    def note_format(self, node: int, reads: int) -> None:
+        """Record the newest format that a node reads, if a driver has learnt it another way."""
+        self._nodes.seen(node).reads = reads
+
     def note_answer(self) -> None:
         """Record that a reply or a timeout has come, after which training is a new round."""
         self._is_answered = True

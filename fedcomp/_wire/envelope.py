@@ -45,6 +45,7 @@ class Kind(enum.IntEnum):
     PROPOSAL = 6
     PLAN = 7
     MASKED = 8
+    KEYS = 9
 
 
 class Envelope(NamedTuple):

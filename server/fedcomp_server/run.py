@@ -1,11 +1,13 @@
 """What every wrapper keeps of a run."""
 
 from flwr.app import Array, ArrayRecord
+from flwr.common import Parameters
 
 from fedcomp._flower import records
 from fedcomp._sync.config import Config
 from fedcomp._sync.server import ServerSession
 
+from .legacy.parameters import to_record
 from .metrics import Metrics
 
 
@@ -24,3 +26,10 @@ class Run:
         return ArrayRecord(
             {n: Array(adopted[n]) if n in adopted else x for n, x in aggregate.items()}
         )
+
+    def adopted_parameters(self, aggregate: Parameters) -> Parameters:
+        """As :meth:`adopted`, for the legacy API."""
+        if not self.session.is_folding:
+            return aggregate
+        arrays = self.adopted(to_record(aggregate)).values()
+        return Parameters([array.data for array in arrays], aggregate.tensor_type)

@@ -122,7 +122,9 @@ def test_a_client_that_is_upgraded_while_it_holds_a_reply_goes_on_with_it():
 
 @pytest.mark.parametrize("frozen", MESSAGES["secagg"], ids=["wide", "narrow"])
 def test_plans_and_masked_vectors(frozen):
-    plan, received = read_plan(b64decode(frozen["plan"]), frozen["sizes"])
+    plan, received = read_plan(
+        b64decode(frozen["plan"]), {name: (size,) for name, size in frozen["sizes"].items()}
+    )
     terms = [str(plan.uplink), plan.round, plan.cohort, plan.unit, plan.is_wide, plan.norms]
     assert [*terms, received] == frozen["terms"]
     assert digest(plan.positions) == frozen["positions"]

@@ -66,18 +66,27 @@ class Folding:
             return self._round[0]
         if self._round:  # The strategy went on without offering its model.
             self.stop()
-        if len(sent.history) > 1:
-            self._names &= {name for name in folds if sent.roles.get(name) is Role.WEIGHT}
-        columns = {
-            name: min(math.ceil(size / folds[name] / ROWS), size // ROWS)
-            for name in self._names & folds.keys()
-            for size in [sent.exact[name].size]
-        }
         self._round = None
-        if columns:
-            unique = fingerprint(seed, sent.digest)[:4]
-            self._round = SharedFold(int.from_bytes(unique), columns), sent
+        if len(sent.history) > 1:
+            weights = {n: count for n, count in folds.items() if sent.roles.get(n) is Role.WEIGHT}
+            self.open(self.narrow(weights, sent.exact, fingerprint(seed, sent.digest)), sent)
         return self._round[0] if self._round else None
+
+    def narrow(
+        self, folds: Mapping[str, float], model: Mapping[str, Array], unique: bytes
+    ) -> SharedFold:
+        """Stop folding the tensors that are not in ``folds``, and return a fold for the rest."""
+        self._names &= folds.keys()
+        columns = {
+            name: min(math.ceil(x.size / folds[name] / ROWS), x.size // ROWS)
+            for name, x in model.items()
+            if name in self._names
+        }
+        return SharedFold(int.from_bytes(unique[:4]), columns)
+
+    def open(self, fold: SharedFold, sent: Publication) -> None:
+        """Record that clients fold their updates to this version."""
+        self._round = (fold, sent) if fold.columns else None
 
     @property
     def is_open(self) -> bool:

@@ -17,6 +17,7 @@ from fedcomp._sync.tensor_roles import Role
 from fedcomp._sync.uplink.sampler import Noise
 from fedcomp._wire.envelope import fingerprint
 
+from .fold_forecast import FoldForecast
 from .plan import FINE, KEPT, MOST_COHORT, Plan, summable
 
 # For each preset: the bits of a magnitude, and how many rounds it takes to cover the model.
@@ -28,6 +29,8 @@ _DENSE_BITS, _VERY_STIFF = (8, 16), 0.05
 _UNSTABLE = 1
 # Room above the mean of the clients' last norms, for a client of the largest weight.
 _HEADROOM = 2
+# A guess at a folded tensor's largest value over its norm, in case it goes back to blocks.
+_PEAK = 8
 _WEIGHT_MEMORY = 0.98
 _LONGEST_FINE_VECTOR = 2**14
 _CHANNEL = "parameters"
@@ -43,6 +46,7 @@ class Forecast:
         self._stiffness: dict[str, float] = {}
         self._replaced: set[str] = set()
         self._is_drawn = False
+        self.folds = FoldForecast()
 
     def plan(self, model: Mapping[str, Array], cohort: int) -> Plan:
         if cohort > MOST_COHORT:
@@ -72,12 +76,20 @@ class Forecast:
     def learn(self, plan: Plan, norms: Mapping[str, float], weights: Sequence[int]) -> None:
         self._round += 1
         if any(weights):
-            self._norms = {(name, plan.sizes[name]): _HEADROOM * n for name, n in norms.items()}
+            self._norms = {
+                (name, plan.sizes[name]): _HEADROOM * norm * (_PEAK if name in plan.fold else 1)
+                for name, norm in norms.items()
+            }
             self._unit = max(*weights, _WEIGHT_MEMORY * self._unit * self._knows_weights)
             self._knows_weights = True
 
     def measure(
-        self, plan: Plan, mean: Mapping[str, Array], lineage: Lineage, sent: Publication
+        self,
+        plan: Plan,
+        mean: Mapping[str, Array],
+        norms: Mapping[str, float],
+        lineage: Lineage,
+        sent: Publication,
     ) -> None:
         """Let the lineage judge the mean of the replies, as if it were the only one."""
         self._replaced = set()
@@ -87,13 +99,16 @@ class Forecast:
                 continue
             gain = plan.gain(name) if name in plan.coarse else 1
             # Keeping one block in several multiplies the update's energy by their number.
-            role = Role.WEIGHT if name in plan.coarse else sent.roles[name]
+            is_weight = name in plan.coarse and name not in plan.fold.whole
+            role = Role.WEIGHT if is_weight else sent.roles[name]
             if tensor_roles.was_replaced(exact + (x - exact) / np.float32(gain**0.5), exact):
                 role = Role.REPLACED
                 self._replaced.add(name)
             elif role in (Role.REPLACED, Role.DISCRETE):
                 role = Role.MIXED
-            lineage.sampler.add(name, x, sent.exact, sent.version, role, Noise(gain - 1))
+            is_folded = name in plan.fold
+            noise = Noise(gain - 1, is_folded, gain * is_folded)
+            lineage.sampler.add(name, x, sent.exact, sent.version, role, noise)
         if summable(plan.uplink).k:
             lineage.sampler.forget_last_round()
         lineage.close_round({})
@@ -101,6 +116,8 @@ class Forecast:
             n: c.stiffness for n, c in lineage.costs.items() if n not in self._replaced
         }
         self._is_drawn = bool(lineage.drawn)
+        next_norms = {name: _HEADROOM * norm for name, norm in norms.items()}
+        self.folds.measure(plan, mean, next_norms, lineage, sent)
 
     def _preset_uplink(self, coarse: Mapping[str, int]) -> Compressor:
         bits, per_cycle = _PRESETS[self._config.preset]
@@ -122,5 +139,8 @@ class Forecast:
             return FINE
         if self._config.uplink:
             return FINE if x.min() >= 0 and x.min() < x.max() / 4 else None
-        is_even = tensor_roles.content_of(x).role in (Role.WEIGHT, Role.SPARSE)
+        is_even = name in self.folds.names or tensor_roles.content_of(x).role in (
+            Role.WEIGHT,
+            Role.SPARSE,
+        )
         return None if is_even and name not in self._replaced else FINE

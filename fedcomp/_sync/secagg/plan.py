@@ -5,12 +5,14 @@ tensor's grid. The fine one has all the rest in fixed point, cut into limbs.
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from fedcomp._arrays.tensors import Array
+from fedcomp._arrays.tensors import Array, Shape
 from fedcomp._compressors.base import Compressor, from_spec
 from fedcomp._compressors.feedback import Feedback
 from fedcomp._compressors.summable.blocks import Block
@@ -18,6 +20,9 @@ from fedcomp._compressors.summable.maxnorm import MaxNorm, why_not_summable
 from fedcomp._sync.proposals import read_norm
 from fedcomp._wire.envelope import Kind, open_envelope, seal, unseal
 from fedcomp._wire.fields import PayloadError, expect, expect_int, reading
+from fedcomp._wire.versions import FIRST_VERSION, VERSION
+
+from .folded import SummedFold
 
 MODULUS_BITS = 32
 MOST_COHORT = 2**15 - 1
@@ -57,6 +62,9 @@ class Plan:
         No norm has been measured yet, so coarse integers fill a whole limb.
     seed
         For the clients' rounding, in a run that must be repeatable. It has no part in the masks.
+    fold
+        The coarse tensors that are folded or whole, in place of a block. A folded one's norm is
+        for one value, so its grid ends at that times the root of its folds.
     """
 
     uplink: Compressor
@@ -67,6 +75,7 @@ class Plan:
     norms: Sequence[float | str]
     sizes: Mapping[str, int]
     seed: int | None = None
+    fold: SummedFold = field(default_factory=SummedFold)
 
     @property
     def method(self) -> MaxNorm:
@@ -96,22 +105,32 @@ class Plan:
 
     def block(self, name: str) -> Block:
         """Tensors of one size keep the same positions, so that tied ones stay equal."""
-        total, method = sum(self.sizes[name] for name in self.coarse), self.method
-        per_cycle, size = -(-total // (method.k or total)), self.sizes[name]
+        total = sum(self.sizes[name] for name in self.coarse if name not in self.fold.whole) or 1
+        method = self.method
+        per_cycle = 1 if name in self.fold.whole else -(-total // (method.k or total))
+        size = self.sizes[name]
         turn = self.round if method.round is None else method.round
         return Block(-(-size // per_cycle), method.key, turn, size)
 
-    def gain(self, name: str) -> int:
+    def gain(self, name: str) -> float:
+        """Return the energy of a tensor's decoded update, over its own."""
+        if name in self.fold:
+            return self.sizes[name] / self.fold.sums(name)
         return self.block(name).per_cycle if self.method.rescale else 1
 
     @functools.cached_property
     def positions(self) -> dict[str, Array]:
-        return {name: self.block(name).positions(0, self.sizes[name]) for name in self.coarse}
+        names = (name for name in self.coarse if name not in self.fold)
+        return {name: self.block(name).positions(0, self.sizes[name]) for name in names}
+
+    def count(self, name: str) -> int:
+        """Return how many integers a coarse tensor takes."""
+        return self.fold.count(name) if name in self.fold else len(self.positions[name])
 
     @property
     def counts(self) -> tuple[int, int]:
         """The lengths of the two vectors. A tensor that stood still last time sends nothing."""
-        coarse = sum(len(self.positions[name]) for name, norm in self.coarse.items() if norm)
+        coarse = sum(self.count(name) for name, norm in self.coarse.items() if norm)
         return coarse, self.limbs * (len(self.coarse) + sum(self.sizes[n] for n in self.fine))
 
     @property
@@ -123,17 +142,23 @@ class Plan:
 def write_plan(plan: Plan, received: int | None) -> bytes:
     """``received`` is the last round in which this client's contribution was summed."""
     terms = [str(plan.uplink), plan.round, plan.cohort, float(plan.unit), plan.is_wide]
-    notes = None if plan.seed is None else {"seed": plan.seed}
-    return seal(Kind.PLAN, [*terms, list(plan.norms), received], notes=notes)
+    notes: dict[str, Any] = {} if plan.seed is None else {"seed": plan.seed}
+    if plan.fold.shared.columns:
+        notes["fold"] = plan.fold.write(list(plan.sizes))
+    version = VERSION if "fold" in notes else FIRST_VERSION
+    return seal(Kind.PLAN, [*terms, list(plan.norms), received], version, notes or None)
 
 
-def read_plan(data: object, sizes: Mapping[str, int]) -> tuple[Plan, int | None]:
+def read_plan(data: object, shapes: Mapping[str, Shape]) -> tuple[Plan, int | None]:
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
     body, _, _, notes = open_envelope(expect(data, bytes, "the plan"), Kind.PLAN, 7)
     spec, turn, cohort, unit, is_wide, norms, received = body
     with reading("the uplink"):
         summable(uplink := from_spec(expect(spec, str, "its spec")))
     if len(expect(norms, list, "the norms")) != len(sizes) or not read_norm(unit):
         raise PayloadError("the plan does not fit the model")
+    with reading("the fold"):
+        fold = SummedFold.read(notes["fold"], shapes) if "fold" in notes else SummedFold()
     plan = Plan(
         uplink,
         expect_int(turn, 0, 2**52, "the round"),
@@ -143,6 +168,7 @@ def read_plan(data: object, sizes: Mapping[str, int]) -> tuple[Plan, int | None]
         [norm if norm in (FINE, KEPT) else read_norm(norm) for norm in norms],
         sizes,
         expect(notes["seed"], int, "the seed") if "seed" in notes else None,
+        fold,
     )
     return plan, None if received is None else expect(received, int, "the last round")
 

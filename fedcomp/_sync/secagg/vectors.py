@@ -1,22 +1,27 @@
 """A client's update to the plan's two vectors of integers, and their sum back to a model."""
 
+import math
 from collections.abc import Mapping, MutableMapping, Sequence
 
 import numpy as np
 import xxhash
 
-from fedcomp._arrays import tensors
-from fedcomp._arrays.tensors import Array
+from fedcomp._arrays import backend, tensors
+from fedcomp._arrays.tensors import Array, Shape
 from fedcomp._compressors.context import Slot
 from fedcomp._compressors.feedback import Feedback
+from fedcomp._sync.folding.shared import without_lines
 from fedcomp._sync.halves import as_loaded
 from fedcomp._sync.rebase import rebase_if_nudged
 from fedcomp_kernels import noise
 
+from .folded import fold_within, moved_lines
 from .plan import Plan
 
 # Fine values are multiples of this, which leaves room for changes of up to 2^29.
 _RESOLUTION = 2.0**-34
+# The norm that a folded tensor needs, over its root mean square, before the server's headroom.
+_FOLDED_NORM = 1.5
 
 
 def contribute(
@@ -32,10 +37,19 @@ def contribute(
     share = weight / plan.unit
     coarse, norms = [np.zeros(0, np.int64)], []
     for name, norm in plan.coarse.items():
-        update, where = _update(name, reply[name], sent[name]), plan.positions[name]
+        update = _update(name, reply[name], sent[name])
         owed = carried.pop(Slot(name), None)
         owed = owed.copy() if owed is not None and owed.shape == update.shape else 0 * update
+        if name in plan.fold:
+            total = (update + owed).reshape(sent[name].shape)
+            norms.append(_FOLDED_NORM * math.sqrt(tensors.energy(total) / total.size))
+            integers, sent_share = _fold(plan, name, total, share, seed)
+            coarse.append(integers)
+            if sent_share < 1:
+                carried[Slot(name)] = total.reshape(-1) * np.float32(1 - sent_share)
+            continue
         norms.append(plan.method.norm_of([update + owed]))
+        where = plan.positions[name]
         values = update[where] + owed[where]
         integers, rounded = _round(share * values, norm, plan, seed)
         coarse.append(integers)
@@ -65,10 +79,13 @@ def combine(
     scale, model = plan.unit / weight if weight else 0, dict(exact)
     for name, norm in plan.coarse.items():
         if norm:
-            where = plan.positions[name]
-            integers, coarse = np.split(coarse, [len(where)])
+            integers, coarse = np.split(coarse, [plan.count(name)])
             values = np.array(tensors.widen(exact[name]), order="C")
-            values.reshape(-1)[where] += integers * (norm / plan.top * plan.gain(name) * scale)
+            if name in plan.fold:
+                values += _unfold(plan, name, integers, scale, values.shape)
+            else:
+                step = norm / plan.top * plan.gain(name) * scale
+                values.reshape(-1)[plan.positions[name]] += integers * step
             model[name] = tensors.cast(values, exact[name].dtype)
     norms, changes = np.split(scale * _from_limbs(fine, plan), [len(plan.coarse)])
     for name in plan.fine:
@@ -83,6 +100,27 @@ def combine(
                 else values
             )
     return model, dict(zip(plan.coarse, np.maximum(norms, 0).tolist(), strict=True))
+
+
+def _fold(plan: Plan, name: str, update: Array, share: float, seed: int) -> tuple[Array, float]:
+    """Return a folded tensor's integers, and the share of the update that they carry."""
+    if not (reach := plan.coarse[name] * math.sqrt(plan.gain(name))):
+        return np.zeros(0, np.int64), 0
+    fold = plan.fold.shared
+    sums, sent = fold_within(np.float32(share) * update, fold.columns[name], fold.seed, reach)
+    flags = moved_lines(update)[plan.fold.suspects[name]]
+    return np.concatenate([_round(sums, reach, plan, seed)[0], flags]), sent
+
+
+def _unfold(plan: Plan, name: str, integers: Array, scale: float, shape: Shape) -> Array:
+    """Return the mean change, and note in the fold which lines nobody moved."""
+    fold, (sums, flags) = plan.fold.shared, np.split(integers, [plan.fold.sums(name)])
+    still = plan.fold.suspects[name].copy()
+    still[plan.fold.suspects[name]] = flags == 0
+    fold.note_reply({name: still})
+    step = plan.coarse[name] * math.sqrt(plan.gain(name)) / plan.top * scale
+    change = backend.cpu().unfold((sums * step).astype(np.float32), plan.sizes[name], fold.seed)
+    return without_lines(change.reshape(shape), still)
 
 
 def _check_layout(reply: Mapping[str, Array], sent: Mapping[str, Array]) -> None:

@@ -15,7 +15,6 @@ from fedcomp_server.requirements import is_private, layers
 from fedcomp_server.run import Run
 
 from .batch import LegacyBatch
-from .parameters import to_record
 from .transport import Failures, Orders
 
 
@@ -55,12 +54,7 @@ class LegacyMethods(Strategy):
         unpacked = self._unpack(Task.TRAIN, server_round, results, failures)
         outcome = self._inner.aggregate_fit(server_round, *unpacked)
         self._run.metrics.note(IN_TRAINING, server_round, outcome[1])
-        if outcome[0] is None or not self._run.session.is_folding:
-            return outcome
-        adopted = self._run.adopted(to_record(outcome[0]))
-        return Parameters(
-            [array.data for array in adopted.values()], outcome[0].tensor_type
-        ), outcome[1]
+        return outcome[0] and self._run.adopted_parameters(outcome[0]), outcome[1]
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager

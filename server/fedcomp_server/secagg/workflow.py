@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -110,7 +111,7 @@ class CompressedSecAgg:
         proxy, workflow = SecureGrid(grid, self._run), copy.copy(self._workflow)
         stock = cast(SecAggPlusWorkflow, workflow.fit_workflow)
         if self._config.preset != "off":
-            workflow.fit_workflow = _Fit(stock, proxy, self._config)
+            workflow.fit_workflow = _Fit(stock, proxy, self._run)
         log.info(f"compressing SecAgg+ with {self._config}")
         try:
             workflow(proxy, context)
@@ -123,9 +124,10 @@ class CompressedSecAgg:
 class _Fit:
     """A fit workflow that runs Flower's, and stands in for the strategy while it does."""
 
-    def __init__(self, stock: SecAggPlusWorkflow, grid: SecureGrid, config: Config) -> None:
+    def __init__(self, stock: SecAggPlusWorkflow, grid: SecureGrid, run: Run) -> None:
+        self._run, run.session.adopts = run, True
         self._flower, self._grid, self._nodes = copy.copy(stock), grid, Nodes()
-        self._forecast = Forecast(config, stock.clipping_range, stock.max_weight)
+        self._forecast = Forecast(run.session.config, stock.clipping_range, stock.max_weight)
 
     def __call__(self, grid: Grid, context: Context) -> None:
         inner = cast(LegacyContext, copy.copy(context))
@@ -143,7 +145,8 @@ class _Fit:
             raise ValueError("CompressedSecAgg needs one model of numeric arrays for all clients")
         plan = self._forecast.plan(model, len(orders))
         nodes = {proxy.node_id: self._nodes.seen(proxy.node_id) for proxy, _ in orders}
-        self._grid.round = Round(plan, {id_: node.received.get("") for id_, node in nodes.items()})
+        received = {id_: node.received.get("") for id_, node in nodes.items()}
+        self._grid.round = Round(plan, received, partial(self._forecast.folds.settle, plan, model))
         # With a step and a largest weight of 1, Flower's quantiser passes integers unchanged.
         self._flower.quantization_range = 1 << plan.limb
         self._flower.clipping_range = self._flower.quantization_range / 2
@@ -162,9 +165,10 @@ class _Fit:
         model, norms = combine(plan, sums, sum(weights), published.exact, sent)
         lineage.note_upload(broadcast.round_index, published)
         self._forecast.learn(plan, norms, weights)
-        self._forecast.measure(plan, model, lineage, published)
+        self._forecast.measure(plan, model, norms, lineage, published)
         parameters = ndarrays_to_parameters(list(model.values()))
         for proxy, result in results:
             self._nodes.seen(proxy.node_id).received[""] = plan.round
             result.parameters = parameters
-        return self._strategy.aggregate_fit(server_round, results, failures)
+        aggregate, metrics = self._strategy.aggregate_fit(server_round, results, failures)
+        return aggregate and self._run.adopted_parameters(aggregate), metrics
