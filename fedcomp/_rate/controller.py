@@ -34,7 +34,8 @@ class DownlinkTarget:
 
     One round's difference takes ``bits`` a value before the step is multiplied by ``stretch``.
     No step is more than ``coarsest`` times its tensor's mean magnitude: when a model moves far in
-    a round, clients must still receive that model.
+    a round, clients must still receive that model. A random start is as good after rounding as
+    before, so it may get a ``rough_step`` of that many mean magnitudes.
 
     With ``tensors``, the target guards quality: a tensor that is not listed there has not been
     measured, and gets a fine step, and a tiny record is exact. A weight that is about to be trained
@@ -44,7 +45,7 @@ class DownlinkTarget:
 
     bits: float
     coarsest: float
-    rough_start: bool = False
+    rough_step: float = 0
     stretch: float = 1
     min_bytes: int = MIN_BYTES
     tensors: Mapping[str, TensorLimits] | None = None

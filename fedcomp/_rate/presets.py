@@ -77,8 +77,8 @@ class Preset:
     balance: tuple[float, float]
     # The largest step, over a tensor's mean magnitude.
     coarsest: float
-    rough_start: bool
-    # The first download's step, over a tensor's mean magnitude.
+    # The first download's step in the same unit: for a random start if it differs, and otherwise.
+    rough_step: float
     first_step: float
     # A sketched reply's noise for each client of the round: where the stiffness is unknown, at
     # most, and at most for a strategy that rescales the mean, which takes noise for curvature.
@@ -109,7 +109,7 @@ BALANCED = Preset(
     drawn=Shares(0.003, 0.012),
     balance=(0.9, 0.8),
     coarsest=0.4,
-    rough_start=False,
+    rough_step=0,
     first_step=1 / 8,
     noise_per_client=(0.15, 1.5, 0.2),
     most_noise=2.5,
@@ -124,7 +124,7 @@ MAX = Preset(
     drawn=Shares(0.015, 0.05),
     balance=(1.25, 1.25),
     coarsest=3,
-    rough_start=True,
+    rough_step=3.3,  # That leaves a fifth of the values non-zero.
     first_step=0.4,
     noise_per_client=(0.6, 4, 0.47),
     most_noise=40,
@@ -193,7 +193,7 @@ class PresetController(RateController):
             preset.coarsest
             if self._drawn or self.rounds >= _ROUNDS_TO_MEASURE
             else preset.first_step,
-            preset.rough_start and not self._is_rescaled,
+            0 if self._is_rescaled else preset.rough_step,
             stretch=self._staleness ** (1 / 6),
             tensors={name: self._limits(name) for name in self._latest},
             may_lag=not self._has_momentum,
@@ -212,12 +212,16 @@ class PresetController(RateController):
 
     def _limits(self, name: str) -> TensorLimits:
         stats, cost = self._latest[name]
-        errors = (
+        error, harmless = (
             math.sqrt(_bearable(stats, found, self._shares(name, found).down))
             for found in (cost, cost._replace(stiffness=cost.at_most or 1))
         )
         stride = math.sqrt(stats.energy) * (_LONGEST_STRIDE if stats.is_followed else 1)
-        return TensorLimits(stride, next(errors), next(errors), self._undone[name])
+        if self._drawn or not stats.is_weight:  # A random start's allowance goes far enough.
+            return TensorLimits(stride, error, 0, self._undone[name])
+        # Stale clients make a fine step dear twice: in every difference, and to change to.
+        stretch = self._staleness ** (1 / 3)
+        return TensorLimits(stride, stretch * error, stretch * harmless, self._undone[name])
 
     def _folds(self) -> dict[str, float]:
         found = {
@@ -235,7 +239,7 @@ class PresetController(RateController):
         most = min(if_rescaled if self._is_rescaled else most, self._preset.most_noise)
         safe = min(safe, most)
         if not self._weights:
-            return most if self._drawn and self._preset.rough_start else safe
+            return most if self._drawn and self._preset.rough_step else safe
         sizes = [stats.values for stats, _ in self._weights]
         figures = [
             (t.energy, c.signal, t.energy * c.stiffness, t.energy * c.at_most)

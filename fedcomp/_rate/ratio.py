@@ -15,6 +15,7 @@ _LEAST_UPLINK_SHARE = 0.2
 _PRIOR_ROUNDS = 5
 _LEAST_BITS, _MOST_BITS = 0.005, 32
 _FIRST_DOWNLOAD_BITS = 9
+_ROUGH_STEP = 2.6
 # A debt is paid off over this many rounds, if the run's length is not known.
 _HORIZON = 20
 _TOLERANCE = 0.1
@@ -42,7 +43,8 @@ class RatioController(RateController):
 
     def plan(self) -> RatePlan:
         is_tight = _TOLERANCE * self._bits * (self._rounds or 100) < _FIRST_DOWNLOAD_BITS
-        target = DownlinkTarget(self._downlink_bits, MAX.coarsest, is_tight, min_bytes=0)
+        rough_step = _ROUGH_STEP if is_tight else 0
+        target = DownlinkTarget(self._downlink_bits, MAX.coarsest, rough_step, min_bytes=0)
         bits = self._uplink_bits
         return RatePlan(uplink_at(bits, min_bytes=0), target, noise=noise_at(bits))
 

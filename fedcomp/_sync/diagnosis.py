@@ -25,7 +25,7 @@ _HARMFUL, _HARMFUL_GAP = 3, 10
 # or if a forced rate adds this share of a tensor's variance in a round (a preset, all of it), or
 # a reply has this multiple of its update's energy.
 _HARMFUL_DRIFT, _DROWNED = 0.05, 1000
-# It must last for this many rounds. A preset needs a few to back off by itself.
+# It must happen in this many rounds. A preset backs off by itself, so there they must be in a row.
 _ROUNDS_IF_FORCED, _ROUNDS_OTHERWISE = 2, 6
 
 
@@ -82,7 +82,8 @@ class Diagnosis:
             is_harmful = _is_harmful(
                 stats, costs[name], name in drawn, bool(self._config.forcing_options)
             )
-            self._harmful_for[record, name] = (self._harmful_for[record, name] + 1) * is_harmful
+            if is_harmful or not self._config.forcing_options:
+                self._harmful_for[record, name] = (self._harmful_for[record, name] + 1) * is_harmful
         self._warn(record)
 
     def _keep(self, record: str, round_index: int, rows: dict[str, TensorRound]) -> None:

@@ -1,6 +1,7 @@
 """The server's side of one model, from round to round."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -60,6 +61,7 @@ class Lineage:
         # The model as the strategy gave it, and whether the last one was trained without uploads.
         self._given: Mapping[str, Array] = {}
         self._awaits_uploads = False
+        self._first_round, self._is_past_first_training = math.inf, False
 
     def inherit(self, other: "Lineage") -> None:
         """Start from what replies have shown of a lineage that had this model among its own."""
@@ -108,6 +110,8 @@ class Lineage:
     ) -> RatePlan:
         """Return the rates for a batch of messages, of which ``cohort`` are for training."""
         self.close_round(model)
+        self._first_round = min(self._first_round, len(finished))
+        self._is_past_first_training = not cohort or len(finished) > self._first_round
         if not self.publisher.last and not self.slot:
             floats = {name: x for name, x in model.items() if not tensor_roles.must_be_exact(x)}
             self.drawn = frozenset(random_start.untrained(floats))
@@ -136,7 +140,9 @@ class Lineage:
         self, model: Mapping[str, Array], plan: RatePlan, *, is_one_of_many: bool
     ) -> Publication:
         last = self.publisher.last
-        if last and same_model(model, self._given):
+        # A model that comes back unchanged, such as a teacher, is frozen as a whole.
+        again = self.publisher.is_rough and self._is_past_first_training
+        if last and not again and same_model(model, self._given):
             return last
         self._given = model
         # Replies that bypass fedcomp, as under stock SecAgg+, still have the rounding in them.
@@ -145,7 +151,9 @@ class Lineage:
         self._awaits_uploads = False
         exact = self._config.exact_names(self.key, model)
         # A model that is told from the first one only later has been trained, however it looks.
-        target = replace(plan.downlink, rough_start=False) if self.slot else plan.downlink
+        target = (
+            replace(plan.downlink, rough_step=0, first_step=None) if self.slot else plan.downlink
+        )
         if is_one_of_many:
             self.folding.stop()
         return self.publisher.publish(
@@ -154,4 +162,5 @@ class Lineage:
             exact=exact,
             per_client_models=is_one_of_many,
             adopted=self.folding.claim(model),
+            again=again,
         )

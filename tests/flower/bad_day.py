@@ -39,14 +39,15 @@ SETTINGS = [
     {"uplink": "raw", "downlink": "quantize(bits=3)"},
     {"uplink": "feedback(inner=topk(0.7))", "preset": "max"},
     {},
+    {"preset": "max"},  # Nearly every node takes part, and the server adopts, so this one folds.
 ]
 
 
 class Unreliable(Federation):
     """Each node has at most one fault in an exchange, which strikes once."""
 
-    def __init__(self, app, rng):
-        super().__init__(app, NODES, raise_errors=False)
+    def __init__(self, app, rng, nodes):
+        super().__init__(app, nodes, raise_errors=False)
         self.rng, self.faults, self.held_back = rng, {}, set()
 
     def strikes(self, node, fault):
@@ -70,13 +71,20 @@ class Unreliable(Federation):
         return super().pull_messages(id_ for id_ in message_ids if id_ not in self.held_back)
 
 
-def update_of(number, node):
-    return normal(30, 40, seed=[number, node], scale=0.002)
+def update_of(number, node, pace):
+    return normal(30, 40, seed=[number, node], scale=pace)
 
 
 def simulate(client_rounds, options, seed):
     """Check every model that a client sees and every reply, and count what happened."""
     rng, seen, counts = np.random.default_rng(seed), {}, Counter()
+    folds = options == {"preset": "max"}
+    nodes, pace = (COHORT + 1, 0.012) if folds else (NODES, 0.002)
+
+    def restart():
+        grid = fedcomp.CompressedGrid(federation, **options)
+        grid._run.session.adopts = folds
+        return grid
 
     def damage(content, change):
         for key, data in records.payloads(content).items():
@@ -104,12 +112,12 @@ def simulate(client_rounds, options, seed):
         model = seen[context.node_id] = records.to_arrays(message.content["arrays"])
         if federation.strikes(context.node_id, "raise"):
             raise RuntimeError("out of memory")
-        update = update_of(message.content["config"]["round"], context.node_id)
+        update = update_of(message.content["config"]["round"], context.node_id, pace)
         trained = records.to_record({"w": model["w"] + update, "n": model["n"] + 1})
         return Message(RecordDict({"arrays": trained}), reply_to=message)
 
-    federation = Unreliable(app, rng)
-    grid, contexts = fedcomp.CompressedGrid(federation, **options), federation.contexts
+    federation = Unreliable(app, rng, nodes)
+    grid, contexts = restart(), federation.contexts
     model = {"w": normal(30, 40, scale=0.1), "n": np.arange(3)}
     old_states, new_ids = [RecordDict()], itertools.count(1000)
     for number in range(client_rounds // COHORT):
@@ -128,9 +136,11 @@ def simulate(client_rounds, options, seed):
                 contexts[node].state = copy.deepcopy(recent[rng.integers(len(recent))])
             faults[node] = fault
             counts[fault or "no fault"] += 1
-        if rng.random() < 0.01:
-            grid = fedcomp.CompressedGrid(federation, **options)
+        if rng.random() < (0.05 if folds else 0.01):
+            grid = restart()
             counts["server restart"] += 1
+            if folds:  # Only a random start is folded.
+                model["w"] = normal(30, 40, seed=number, scale=0.1)
         federation.faults = dict(faults)
         seen.clear()
         content = {"arrays": records.to_record(model), "config": ConfigRecord({"round": number})}
@@ -151,11 +161,14 @@ def simulate(client_rounds, options, seed):
         for node, record in good.items():
             assert isinstance(record, ArrayRecord)
             assert (record["n"].numpy() == model["n"] + 1).all()
-            error = record["w"].numpy() - model["w"] - update_of(number, node)
-            assert np.abs(error).max() < (1e-6 if options.get("uplink") == "raw" else 0.03)
+            error = record["w"].numpy() - model["w"] - update_of(number, node, pace)
+            limit = 1e-6 if options.get("uplink") == "raw" else (60 if folds else 15) * pace
+            assert np.abs(error).max() < limit
         if good:
             mean = np.mean([record["w"].numpy() for record in good.values()], axis=0)
             model = {"w": mean, "n": model["n"] + 1}
+            model |= (adopted := grid._run.session.adopt(model))
+            counts["folded rounds"] += bool(adopted)
         counts["good replies"] += len(good)
     return counts
 

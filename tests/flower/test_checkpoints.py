@@ -10,6 +10,7 @@ from helpers import assert_same_model, normal, relative_error
 from lab import FIRST, Lab, drift, exchange
 
 BODY, HEAD = "body.weight", "head.weight"
+FIRST_ERROR = {"balanced": 1e-3, "max": 1e-2, "lossless": 1e-20}
 
 
 def pretrained():
@@ -47,12 +48,14 @@ def test_only_what_the_checkpoint_lacks_is_downloaded(preset):
     renamed = {"base.body": torch.tensor(model[BODY]), HEAD: normal(10, 1000), "n": np.array(3)}
     lab, _ = lab_with([renamed, None, {BODY: model[BODY] * 1.001}])
     grid = lab.grid(preset=preset)
-    with_it, without, with_another = (download_bytes(grid, model, client) for client in range(3))
+    exchange(grid, model, range(3))
+    clients = grid._run.ledger.journal.clients
+    with_it, without, with_another = (clients[FIRST + client].bytes_down for client in range(3))
     assert with_it < without / 50
     assert with_another == pytest.approx(without, abs=10)
     for client in 1, 2:
         assert_same_model(lab.seen[client][0], lab.seen[0][0])
-    assert relative_error(lab.seen[0][0][BODY], model[BODY]) < 1e-4
+    assert relative_error(lab.seen[0][0][BODY], model[BODY]) < FIRST_ERROR[preset]
 
 
 def test_a_half_precision_checkpoint_matches_its_float32_copy():
@@ -75,6 +78,13 @@ def test_a_late_or_restarted_client_gets_the_difference_from_its_checkpoint():
         assert_same_model(lab.seen[client][-1], lab.seen[2][-1])
 
 
+def test_a_frozen_body_is_refined_from_the_checkpoint_for_nothing():
+    lab, _ = lab_with([pretrained(), pretrained()])
+    lab.run(pretrained(), 2, preset="max")
+    assert relative_error(lab.seen[0][1][BODY], pretrained()[BODY]) < 1e-4
+    assert lab.strategy.traffic.rounds[1].bytes_down < 20_000
+
+
 def test_a_checkpoint_still_serves_once_the_strategy_has_widened_the_model():
     lab, _ = lab_with([pretrained(), pretrained()])
     final = lab.run(pretrained(), 2, FedAdam(eta=0.001, fraction_evaluate=0))
@@ -88,8 +98,8 @@ def test_a_checkpoint_that_changes_after_it_was_named_is_not_used():
     lab = Lab(
         head_only, 1, mods=[fedcomp.compression_mod_with(checkpoint=lambda _: next(versions))]
     )
-    assert download_bytes(lab.grid(), pretrained(), 0) > 10**6
-    assert relative_error(lab.seen[0][0][BODY], pretrained()[BODY]) < 1e-4
+    assert download_bytes(lab.grid(), pretrained(), 0) > 700_000
+    assert relative_error(lab.seen[0][0][BODY], pretrained()[BODY]) < FIRST_ERROR["balanced"]
 
 
 def test_asking_stops_once_nobody_had_a_checkpoint():
@@ -113,7 +123,7 @@ def test_hundreds_of_frozen_layers_cost_nothing_after_the_first_message(preset):
     spent = []
     for model in head, frozen | head:
         lab = Lab(lambda sent, *ids: head_only(sent, *ids), 2)
-        lab.run(model, 4, preset=preset)
+        lab.run(model, 4, preset=preset, seed=0)
         spent.append(sum(t.bytes_up + t.bytes_down for t in lab.strategy.traffic.rounds[1:]))
     assert spent[1] - spent[0] < 3 * 2 * 2 * 20
 

@@ -69,7 +69,7 @@ def clipping_mods(module, name):
 def trained(model, client, call):
     """Clients differ in how far they go, so that the strategies that choose have a clear choice."""
     moved = drift(model, client, call)
-    return {name: x + (moved[name] - x) * (1 + client**2 / 20) for name, x in model.items()}
+    return {name: x + (moved[name] - x) * (1 + client**2 / 13) for name, x in model.items()}
 
 
 def evaluate(message, context):

@@ -105,8 +105,8 @@ def test_a_frozen_layer_never_changes_and_costs_almost_nothing(options):
         "frequencies": 0.9 ** np.arange(64, dtype=np.float32),
         "zeros": np.zeros((99, 99), np.float32),
     }
-    # Under max a random start is rough, and is sent finely once it is seen to be frozen.
-    late = options.get("preset") == "max"
+    # A preset's first download is only for training. What proves frozen is then sent finely.
+    late = options.get("preset") != "lossless" and "downlink" not in options
     lab, alone = Lab(training_only(WEIGHT)), Lab(training_only(WEIGHT))
     lab.run({WEIGHT: small_model()[WEIGHT], **frozen}, 8, **options)
     alone.run({WEIGHT: small_model()[WEIGHT]}, 8, **options)
@@ -266,7 +266,7 @@ def test_fifty_replies_take_the_memory_of_a_few_models():
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 6 * 10**6  # Two of them are the statistics: the mean update and the error.
+    assert peak < 7 * 10**6  # Three are statistics: the mean update, the error and its probe.
     truth = np.mean(
         [lab.replied[c][-1]["0.weight"] - lab.seen[c][-1]["0.weight"] for c in range(50)], axis=0
     )

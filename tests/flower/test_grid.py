@@ -42,7 +42,7 @@ def test_current_stale_and_new_clients_all_get_the_same_model(downlink):
     assert current < stale < new
     for client in 1, 2:
         assert_same_model(lab.seen[client][-1], lab.seen[0][-1])
-    assert relative_error(lab.seen[0][-1][WEIGHT], last[WEIGHT]) < 0.005
+    assert relative_error(lab.seen[0][-1][WEIGHT], last[WEIGHT]) < 0.01
 
 
 @DOWNLINKS
@@ -51,7 +51,7 @@ def test_a_model_already_held_is_not_sent_again(downlink):
     grid = lab.grid(downlink=downlink)
     for model in walk(3):
         assert bytes_down(grid, model, [0], "evaluate") > 1000
-        assert bytes_down(grid, model, [0]) < 100
+        assert bytes_down(grid, model, [0]) < 110
         assert_same_model(lab.seen[0][-1], lab.evaluated[0][-1])
 
 

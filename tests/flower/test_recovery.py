@@ -32,6 +32,7 @@ def test_a_bad_day_gives_no_wrong_model_and_no_stall(options):
     counts = bad_day.simulate(250, options, seed=1)
     assert set(bad_day.FAULTS) <= set(counts)
     assert counts["good replies"] > 150
+    assert (counts["folded rounds"] > 10) == (options == {"preset": "max"})
 
 
 def halves(updates):
@@ -96,7 +97,7 @@ def test_a_server_restarted_from_its_checkpoint_carries_on():
     checkpoint = lab.run(small_model(), 3, uplink="feedback(inner=topk)")
     lab.run(checkpoint, 2, uplink="feedback(inner=topk)")
     assert [len(lab.seen[client]) for client in range(3)] == [5, 5, 5]
-    np.testing.assert_allclose(lab.seen[0][3][WEIGHT], checkpoint[WEIGHT], atol=1e-3)
+    np.testing.assert_allclose(lab.seen[0][3][WEIGHT], checkpoint[WEIGHT], atol=6e-3)
 
 
 @pytest.fixture

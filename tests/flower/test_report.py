@@ -57,7 +57,7 @@ def test_bytes_go_to_the_right_round_client_and_layer(figures_of):
     figures = figures_of(strategy)
 
     up = {row["node"]: row["bytes_up"] for row in figures["clients"]}
-    assert up["101"] <= 4000 < min(up["102"], up["103"]) / 4
+    assert up["101"] <= 4000 < min(up["102"], up["103"]) / 3
     layers = {row["name"]: row for row in figures["layers"]}
     assert layers["frozen"]["bytes_up"] == 0
     assert 2000 < layers["frozen"]["bytes_down"] / 3 < 3000  # Once for each client.

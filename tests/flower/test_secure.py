@@ -361,3 +361,74 @@ def test_wrong_wrapping_is_explained():
             1,
             wrap=lambda s: legacy.DifferentialPrivacyClientSideFixedClipping(s, 1, 1, 3),
         )
+
+
+PACE = normal(200, 250, seed=99, scale=0.005)
+
+
+def steady(change=lambda u, call: u):
+    def train(model, client, call):
+        update = change(PACE + normal(200, 250, seed=[client, call], scale=0.005), call)
+        return {"0": model["0"] + update, "1": model["1"] + PACE[:, 0]}
+
+    return train
+
+
+def folded(train, rounds, mods=MODS, nodes=3):
+    """Return the lab, the traffic, and the weight that the strategy had after each round."""
+    lab, models = SecureLab(train, nodes, mods), []
+
+    def watch(strategy):
+        strategy.evaluate_fn = lambda _, arrays, config: models.append(arrays[0])
+        return strategy
+
+    workflow = fedcomp.CompressedSecAgg(stock(), preset="max", seed=0)
+    lab.serve(workflow, rounds, wrap=watch)
+    return lab, workflow.traffic, models
+
+
+def gain(moved, wanted):
+    return np.vdot(moved, wanted) / np.vdot(wanted, wanted)
+
+
+def test_max_folds_both_ways_without_bias_and_through_a_dropout():
+    mods = [at_stage(STAGES[2], drop_out, server_round="5"), *MODS]
+    lab, traffic, models = folded(steady(), 12, mods, nodes=4)
+    assert_identical(lab.seen[0][-1]["0"], models[-2])
+    assert gain(models[12] - models[2], 10 * PACE) == pytest.approx(1, abs=0.04)
+    assert traffic.rounds[-1].bytes_up < traffic.rounds[0].bytes_up / 3
+    assert traffic.rounds[-1].bytes_down / 4 < 5000
+
+
+def test_what_the_grid_of_a_fold_cannot_hold_arrives_later():
+    *_, models = folded(steady(lambda u, call: u * (6 if call == 5 else 1)), 10)
+    assert gain(models[5] - models[4], PACE) < 3
+    assert gain(models[10] - models[2], PACE) == pytest.approx(13, rel=0.05)
+
+
+def test_rows_that_stand_still_get_no_noise_of_the_fold_until_they_move():
+    def change(update, call):
+        update[: 10 if call < 5 else 5] = 0
+        return update
+
+    lab, _, models = folded(steady(change), 14)
+    assert_identical(lab.seen[0][-1]["0"][10:], models[-2][10:])
+    assert abs(models[4] - models[0])[:10].max() < 1e-6 > abs(models[-1] - models[0])[:5].max()
+    assert gain((models[14] - models[5])[5:10], 9 * PACE[5:10]) == pytest.approx(1, abs=0.2)
+
+
+def test_a_tensor_with_masked_entries_is_not_folded():
+    moves = normal(200, 250, seed=3) > 0
+    *_, models = folded(steady(lambda u, call: u * moves), 4)
+    assert abs(models[-1] - models[0])[~moves].max() < 1e-6
+
+
+def test_damaged_keys_are_a_dropout(caplog):
+    def cut(reply, context):
+        reply.content[CONFIGS]["fedcomp.keys"] = reply.content[CONFIGS]["fedcomp.keys"][:-3]
+        return reply
+
+    lab = SecureLab(nodes=4, mods=[at_stage(STAGES[1], cut), *MODS])
+    lab.serve(finest(), 3)
+    assert "node 102 was dropped: the payload is damaged" in caplog.text
+    assert_right_sums(lab)

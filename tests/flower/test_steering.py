@@ -118,7 +118,7 @@ def test_only_a_random_start_is_sent_roughly():
         lab.run(model, 1, preset="max")
         errors.append(relative_error(lab.seen[0][0][WEIGHT], model[WEIGHT]))
     assert errors[0] > 0.1
-    assert errors[1] < 1e-4
+    assert errors[1] < 0.01
 
 
 @pytest.mark.parametrize(

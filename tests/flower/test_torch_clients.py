@@ -87,6 +87,33 @@ def test_little_but_compressed_bytes_leaves_the_device(device, copied, options, 
     assert 0 < sum(copied) < share * 4 * 600**2
 
 
+@pytest.mark.parametrize("preset", ["balanced", "max"])
+def test_sketches_and_folds_spare_the_same_lines_on_the_device(device, request, preset):
+    """Some rows stand still, some are slow, a few entries stand still in those, and one leaps."""
+    update = normal(120, 130, seed=1, scale=0.01)
+    update[:3], update[3:9], update[8, :50], update[50, 50] = 0, update[3:9] / 1000, 0, 0.12
+
+    def last_model(where):
+        app = ClientApp(mods=[fedcomp.compression_mod])
+
+        @app.train()
+        def train(message, context):
+            w = fedcomp.to_state_dict(message.content["arrays"], where)["0"]
+            arrays = fedcomp.from_state_dict({"0": w + torch.tensor(update, device=where)})
+            return Message(RecordDict({"arrays": arrays, "m": one_example()}), reply_to=message)
+
+        strategy = fedcomp.CompressedStrategy(FedAvg(**ALONE), preset=preset, seed=0)
+        start = ArrayRecord([normal(120, 130, scale=0.1)])
+        return to_arrays(strategy.start(Federation(app, 1), start, 3).arrays), strategy.traffic
+
+    expected, traffic = last_model("cpu")
+    request.getfixturevalue("copied")
+    actual, on_device = last_model(device)
+    assert_same_model(actual, expected)
+    assert on_device == traffic
+    assert traffic.rounds[-1].bytes_up < (400 if preset == "max" else 4000)
+
+
 def test_a_positive_part_is_found_on_the_device(device, copied):
     model = {name: normal(90, 80) for name in ("even", "rows", "columns")}
     model |= {"long": normal(7001), "stretch": normal(7001)}

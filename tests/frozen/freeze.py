@@ -16,6 +16,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import fedcomp
 from fedcomp._flower import records
+from fedcomp._sync.folding.shared import SharedFold
+from fedcomp._sync.secagg.folded import SummedFold
+from fedcomp._sync.secagg.keys import pack_keys
+from fedcomp._sync.secagg.plan import Plan, write_masked, write_plan
+from fedcomp._sync.secagg.vectors import combine, contribute
 from helpers import SPECS, normal, suited
 from lab import Lab, drift, exchange
 
@@ -23,6 +28,7 @@ PAYLOADS = Path(__file__).with_name("payloads-v1.json")
 EXCHANGES = Path(__file__).with_name("exchanges-v1.json")
 LARGE = Path(__file__).with_name("large-v1.json")
 ROLES = Path(__file__).with_name("exchanges-v2.json")
+SECURE = Path(__file__).with_name("secagg-v2.json")
 LARGE_SPECS = [
     "topk(sparse_rate=0.3, values=entropy(bits=0.3, rounding=nearest))",
     "lowrank(bits=0.3)",
@@ -35,6 +41,7 @@ SETTINGS = {
     "agreed": {"uplink": "global_rand_k_max_norm_two_scale(k=100)"},
 }
 ROLE_SETTINGS = {"roles": {"seed": 0}, "chained": SETTINGS["chained"]}
+DENSE_SETTINGS = {"sketched": {"seed": 0}, "folded": {"seed": 0, "preset": "max"}}
 
 
 def text(data):
@@ -95,6 +102,46 @@ def train_roles(sent, client, call):
     }
 
 
+def model_of_weights():
+    return {"weight": normal(40, 50), "bias": normal(40, seed=1)}
+
+
+def train_weights(sent, client, call):
+    """One row stands still, some are slow, and one value moves far."""
+    update = normal(40, 50, seed=call, scale=0.2)
+    update[0], update[3, 3] = 0, 2
+    update[20:30] /= 100
+    return {"weight": sent["weight"] + update, "bias": sent["bias"] + update[:, 0] / 10}
+
+
+def freeze_secure():
+    """A folded plan, the sums of one client's integers, and deflated keys."""
+    sent = model_of_weights()
+    fold = SummedFold(
+        SharedFold(5, {"weight": 3}), {"weight": np.arange(90) < 2}, frozenset(["bias"])
+    )
+    sizes = {name: x.size for name, x in sent.items()}
+    plan = Plan(
+        fedcomp.from_spec("max_norm(2, k=200, rescale=true)"),
+        3,
+        4,
+        1.0,
+        False,
+        [0.5, 0.1],
+        sizes,
+        None,
+        fold,
+    )
+    sums = contribute(plan, train_weights(sent, 0, 1), sent, 1, 0, {})
+    return {
+        "plan": text(write_plan(plan, 2)),
+        "model": text(fedcomp.encode(sent, "raw")),
+        "masked": text(write_masked([np.zeros(1, int), *sums], plan)),
+        "mean": digest(combine(plan, sums, 1, sent, sent)[0]),
+        "keys": text(pack_keys({"ctxts": [b"one", b"two"], "101": [b"key"]})[1]),
+    }
+
+
 def train_model(sent, *ids):
     moved = drift({name: sent[name] for name in ("weight", "half")}, *ids)
     changed = {"running_var": sent["running_var"] * 0.9, "count": sent["count"] + 1}
@@ -116,6 +163,7 @@ def freeze_exchanges(exact, train, settings):
 
     lab = Lab(train, mods=[spy, fedcomp.compression_mod])
     grid = lab.grid(**settings)
+    grid._run.session.adopts = True
     for _ in range(3):
         sent, exact = exact, exchange(grid, exact, [0])[0]
         rounds[-1] |= {
@@ -123,6 +171,7 @@ def freeze_exchanges(exact, train, settings):
             "seen": digest(lab.seen[0][-1]),
             "reply": digest(exact),
         }
+        exact = exact | grid._run.session.adopt(exact)
     return rounds
 
 
@@ -136,6 +185,12 @@ if __name__ == "__main__":
             ROLE_SETTINGS,
             lambda n: freeze_exchanges(model_of_roles(), train_roles, ROLE_SETTINGS[n]),
         ),
+        (
+            ROLES,
+            DENSE_SETTINGS,
+            lambda n: freeze_exchanges(model_of_weights(), train_weights, DENSE_SETTINGS[n]),
+        ),
+        (SECURE, ["folded"], lambda _: freeze_secure()),
     ):
         frozen = json.loads(path.read_text()) if path.exists() else {}
         frozen |= {case: freeze(case) for case in cases if case not in frozen}

@@ -6,7 +6,18 @@ from base64 import b64decode
 import msgpack
 import pytest
 from flwr.app import ConfigRecord, Context, RecordDict
-from freeze import EXCHANGES, LARGE, LARGE_SPECS, PAYLOADS, ROLE_SETTINGS, ROLES, SETTINGS, digest
+from freeze import (
+    DENSE_SETTINGS,
+    EXCHANGES,
+    LARGE,
+    LARGE_SPECS,
+    PAYLOADS,
+    ROLE_SETTINGS,
+    ROLES,
+    SECURE,
+    SETTINGS,
+    digest,
+)
 
 import fedcomp
 from fedcomp._compressors.context import Slot
@@ -14,7 +25,9 @@ from fedcomp._sync.client import ClientSession, Missed, Resumed
 from fedcomp._sync.client_state import Shelf
 from fedcomp._sync.downlink.message import QUESTION, read_download, read_miss
 from fedcomp._sync.proposals import Ask, read_proposal
+from fedcomp._sync.secagg.keys import unpack_keys
 from fedcomp._sync.secagg.plan import read_masked, read_plan
+from fedcomp._sync.secagg.vectors import combine
 from fedcomp._sync.uplink.reader import Upload
 from fedcomp_client import spill
 from fedcomp_client.storage import state_of
@@ -35,7 +48,8 @@ def state_with(stored):
 
 
 @pytest.mark.parametrize(
-    ("path", "name"), [*((EXCHANGES, n) for n in SETTINGS), *((ROLES, n) for n in ROLE_SETTINGS)]
+    ("path", "name"),
+    [*((EXCHANGES, n) for n in SETTINGS), *((ROLES, n) for n in ROLE_SETTINGS | DENSE_SETTINGS)],
 )
 def test_exchanges_and_state(path, name):
     for frozen in json.loads(path.read_text())[name]:
@@ -55,6 +69,7 @@ def test_exchanges_and_state(path, name):
             exact,
             download.version,
             lambda _, d=download: fedcomp.from_spec(d.request.uplink),
+            download.guide.fold,
         )
         assert digest({n: upload.decode(n) for n in upload.layout}) == frozen["reply"]
 
@@ -66,6 +81,30 @@ def test_the_second_version_has_a_fixture_of_each_new_field_and_lattice():
     held = state_with({"arrays": b64decode(last["state"])}).load(Shelf.MODELS, "arrays").version
     lattices = [tensor.lattice.field for tensor in held.values()]
     assert {field[0] for field in lattices if isinstance(field, list)} == {0, 1}
+
+
+def test_sketches_and_both_folded_messages_have_a_fixture():
+    frozen = json.loads(ROLES.read_text())
+    sketched, folded = (
+        {
+            key: msgpack.unpackb(b64decode(frozen[name][-1][key]))[3]
+            for key in ("download", "upload")
+        }
+        for name in DENSE_SETTINGS
+    )
+    assert sketched["upload"][2] == ["sketch"]
+    way, *_, weak_lines, samples = folded["upload"][3][0]
+    assert (way, bool(weak_lines), bool(samples)) == (10, True, True)
+    assert folded["download"][4][0][0] == 4
+
+
+def test_a_folded_plan_its_sums_and_deflated_keys():
+    frozen = json.loads(SECURE.read_text())["folded"]
+    model = fedcomp.decode(b64decode(frozen["model"]))
+    plan, _ = read_plan(b64decode(frozen["plan"]), {name: x.shape for name, x in model.items()})
+    sums = [x.astype(int) for x in read_masked(b64decode(frozen["masked"]), plan)[1:]]
+    assert digest(combine(plan, sums, 1, model, model)[0]) == frozen["mean"]
+    assert unpack_keys(b64decode(frozen["keys"])) == {"ctxts": [b"one", b"two"], "101": [b"key"]}
 
 
 def test_a_question_and_the_miss_that_answers_it():

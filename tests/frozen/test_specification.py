@@ -182,15 +182,36 @@ def test_quantize():
     )
 
 
-def test_randk():
-    (seed, _, _), values = parts_and_values("randk(sparse_rate=0.9)")
+def noise_word(seed, i):
     z = (seed + 0x9E3779B97F4A7C15) % 2**64
     for shift, multiplier in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
         z = (z ^ z >> shift) * multiplier % 2**64
+    w = (i * 0x61C88647 + z) % 2**32
+    w = (w ^ w >> 16) * 0x21F0AAAD % 2**32
+    return (w ^ w >> 15 ^ z >> 32) * 0x735A2D97 % 2**32
 
-    def word(i):
-        w = (i * 0x61C88647 + z) % 2**32
-        w = (w ^ w >> 16) * 0x21F0AAAD % 2**32
-        return (w ^ w >> 15 ^ z >> 32) * 0x735A2D97 % 2**32
 
-    assert set(sorted(range(3000), key=word)[-300:]) - {0} == set(np.flatnonzero(values))
+def test_randk():
+    (seed, _, _), values = parts_and_values("randk(sparse_rate=0.9)")
+    largest = sorted(range(3000), key=lambda i: noise_word(seed, i))[-300:]
+    assert set(largest) - {0} == set(np.flatnonzero(values))
+
+
+def test_sketch():
+    (seed, columns, gain, scales, outliers, coded), values = parts_and_values("sketch(bits=0.2)")
+    gain = struct.unpack(">f", (gain << 16).to_bytes(4))[0]
+    rows = (Segment(coded).integers(64 * columns) * np.float32(gain)).reshape(64, columns)
+    for gap in 1, 2, 4, 8, 16, 32:
+        rows = np.array(
+            [rows[r - gap] - rows[r] if r & gap else rows[r] + rows[r + gap] for r in range(64)]
+        )
+    expected = np.zeros(3000, np.float32)
+    for i in range(3000):
+        s = i // columns
+        c = (i - (noise_word(seed ^ 2**63, s) * columns >> 32)) % columns
+        w = noise_word(seed, s // 32 * columns + c)
+        expected[i] = rows[s % 64, c] / 8 * (-1 if (w ^ w >> 16) >> s % 32 & 1 else 1)
+    assert outliers is None
+    codes = Segment(scales[0]).integers(12).astype(int)
+    factors = np.ldexp(np.where(codes % 2, np.float32(2**0.5), np.float32(1)), codes // 2)
+    np.testing.assert_array_equal(expected * np.repeat(factors, 256)[:3000], values)

@@ -1,6 +1,8 @@
 """Feeds bytes to each reader, with the checksum mended. scripts/fuzz runs it under libFuzzer."""
 
 import contextlib
+import dataclasses
+import math
 import random
 import sys
 import warnings
@@ -24,7 +26,10 @@ with (
     from fedcomp._sync.downlink import message as download
     from fedcomp._sync.downlink.checkpoints import Checkpoint
     from fedcomp._sync.downlink.publisher import Publisher
-    from fedcomp._sync.secagg import plan
+    from fedcomp._sync.folding.adoption import adopt
+    from fedcomp._sync.folding.shared import SharedFold
+    from fedcomp._sync.secagg import keys, plan
+    from fedcomp._sync.secagg.folded import SummedFold
     from fedcomp._sync.tensor_roles import Role
     from fedcomp._sync.uplink.guide import Protection, UplinkGuide
     from fedcomp._sync.uplink.reader import Upload
@@ -41,6 +46,7 @@ from helpers import SPECS, normal, suited
 
 MODEL = {
     "w": normal(33, 34),
+    "folded": normal(32, 40, seed=6),
     "running_var": np.exp(normal(20)),
     "n": np.arange(3),
     "uneven": normal(17, 17, seed=1) * np.exp(normal(17, 1, scale=4)),
@@ -51,19 +57,29 @@ MODEL = {
 }
 MOVED = {name: x + (1 if name in ("n", "counts") else x / 50) for name, x in MODEL.items()}
 MOVED |= {"pruned": MOVED["pruned"] * (abs(MODEL["pruned"]) > 0.3), "moment": normal(12, seed=5)}
-GUIDE = UplinkGuide(Protection.FULL, {"w": 0.5}, 1, {"uneven": Role.UNEVEN, "mixed": Role.MIXED}, 7)
+ROLES = {"uneven": Role.UNEVEN, "mixed": Role.MIXED}
+FOLD = SharedFold(3, {"folded": 2})
+GUIDE = UplinkGuide(Protection.FULL, {"w": 0.5}, 1, ROLES, 7, 0.4, FOLD, {"pruned"})
 UPLINK = fedcomp.from_spec("entropy(3)")
 FIRST = Publisher().publish(MODEL, DownlinkTarget(2, 1, min_bytes=0))
+PACES = np.float32([[1e-5], *[[1e-4]] * 9, *[[0.01]] * 22])
+REPLY = MOVED | {
+    "w": FIRST.version["w"].values() + normal(33, 34, seed=7) ** 3 * PACES[-1] * np.arange(34),
+    "folded": FIRST.version["folded"].values() + normal(32, 40, seed=8) * PACES,
+}
+REPLY["w"] = REPLY["w"].astype(np.float32)
 ROOM = 2**16
-SIZES = {"w": 153, "running_var": 20, "n": 3}
+SHAPES = {"w": (9, 17), "running_var": (20,), "n": (3,)}
+SIZES = {name: math.prod(shape) for name, shape in SHAPES.items()}
 PLAN = plan.Plan(
     fedcomp.from_spec("max_norm(3, k=50)"), 2, 5, 9, False, [0.5, "fine", "kept"], SIZES
 )
 
 
 def read_upload(data):
-    opened = Upload(data, FIRST.exact, FIRST.version, lambda _: UPLINK)
-    return [(opened.decode(name), opened.role(name)) for name in opened.layout]
+    opened = Upload(data, FIRST.exact, FIRST.version, lambda _: UPLINK, FOLD)
+    found = [(opened.decode(n), opened.role(n), opened.is_dense(n)) for n in opened.layout]
+    return found, opened.weak_lines()
 
 
 def read_download(data):
@@ -74,7 +90,7 @@ def read_download(data):
 
 
 def read_plan(data):
-    found, _ = plan.read_plan(data, SIZES)
+    found, _ = plan.read_plan(data, SHAPES)
     return found.counts, found.widths
 
 
@@ -86,6 +102,7 @@ READERS = {
     Kind.PROPOSAL: lambda data: proposals.read_proposal(data, FIRST.version),
     Kind.PLAN: read_plan,
     Kind.MASKED: lambda data: plan.read_masked(data, PLAN),
+    Kind.KEYS: keys.unpack_keys,
 }
 
 
@@ -122,6 +139,20 @@ def check_cause(error):
     while error := error.__cause__:
         assert not isinstance(error, MemoryError)
         assert str(error) != "index is out of bounds"
+
+
+def folded_download():
+    """Return the download that follows a round in which a row was weak."""
+    publisher, target = Publisher(), DownlinkTarget(2, 1, min_bytes=0)
+    first, fold = publisher.publish(MODEL, target), SharedFold(FOLD.seed, FOLD.columns)
+    data = write_upload(REPLY, first.version, UPLINK, GUIDE, EncodeContext(0), VERSION)
+    upload = Upload(data, first.exact, first.version, lambda _: UPLINK, fold)
+    weak = upload.weak_lines()["folded"]
+    found = adopt(upload.decode("folded"), MODEL["folded"], first.version["folded"], 2, 3, weak)
+    second = publisher.publish(MODEL | {"folded": found.exact}, target, adopted={"folded": found})
+    request = download.UploadRequest("entropy", 7)
+    held = download.ClientInventory(first.digest)
+    return data, download.write_download(second, held, request, VERSION, {})[0]
 
 
 def seeds():
@@ -163,7 +194,9 @@ def seeds():
             GUIDE.write(list(MODEL)) | {"slot": 1},
         )[0]
     )
-    payloads.append(plan.write_plan(PLAN, 1))
+    payloads += [*folded_download(), keys.pack_keys({"ctxts": [b"a", b"b"]})[1]]
+    summed = SummedFold(SharedFold(1, {"w": 2}), {"w": np.arange(26) < 2}, frozenset(["n"]))
+    payloads += [plan.write_plan(x, 1) for x in (PLAN, dataclasses.replace(PLAN, fold=summed))]
     payloads.append(plan.write_masked([np.arange(count) for count in (1, *PLAN.counts)], PLAN))
     for *_, kind, body, trailer in map(msgpack.unpackb, payloads):
         notes = trailer[1:-1] if isinstance(trailer, list) else []

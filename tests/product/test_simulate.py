@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from fedcomp._cli import main
-from fedcomp_simulations.workloads import catalog, fashion, fashion_data
+from fedcomp_simulations.benchmarks import experiment
+from fedcomp_simulations.workloads import catalog, fashion, fashion_data, gpt
 from fedcomp_simulations.workloads.workload import Schedule, dirichlet_split
 
 
@@ -175,3 +176,34 @@ def test_damaged_data_is_named(capsys, tmp_path, zipped, damage, cause):
 def test_a_missing_extra_is_named(capsys, monkeypatch, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     assert f'pip install ".[{extra}]"' in refusal(capsys, "--workload", "silo")
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("gpt-scratch", 7_299_072), ("gpt-finetune", 7_372_800), ("gpt-lora", 393_216)],
+)
+def test_the_gpt_workloads_have_their_documented_sizes(name, size, tiny_pretraining):
+    assert sum(x.size for x in catalog.build(name, seed=0).initial_model().values()) == size
+
+
+@pytest.fixture
+def tiny_pretraining(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(gpt, "_PRETRAINING_STEPS", 1)
+    monkeypatch.setattr(gpt, "_PRETRAINING_BATCH", 1)
+
+
+def test_a_fine_tune_learns_from_a_checkpoint_that_is_trained_once(monkeypatch, tiny_pretraining):
+    for name, value in ("_WIDTH", 64), ("_LAYERS", 1), ("_BATCH_BYTES", 256), ("_TEST_BYTES", 2048):
+        monkeypatch.setattr(gpt, name, value)
+    monkeypatch.setattr("fedcomp._sync.downlink.publisher.WORTH_ASKING", 1)
+    monkeypatch.setattr("fedcomp._sync.random_start._looks_drawn", lambda _: False)
+    written = gpt.pretrain("cpu").stat().st_mtime_ns
+    plain, ours = (
+        experiment.run(catalog.build("gpt-finetune", 0, rounds=2), options, lambda: None)
+        for options in (None, {"seed": 0})
+    )
+    assert gpt.pretrain("cpu").stat().st_mtime_ns == written
+    assert plain.final_quality < plain.quality[0] - 0.5
+    assert abs(ours.change(plain)) < 0.5
+    assert ours.bytes_down[0] < plain.bytes_down[0] / 100

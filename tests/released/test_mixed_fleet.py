@@ -102,6 +102,20 @@ def test_a_client_that_is_rolled_back_to_a_release_carries_on(released, plain):
     assert_trained(fleet.run_server("message", {}, {0: LATE}, (), released), plain, "balanced")
 
 
+@pytest.mark.parametrize("api", ["message", "legacy", "secagg"])
+def test_folding_ends_when_a_client_is_rolled_back_to_a_release(released, plain, api):
+    trace = fleet.run_server(api, {"preset": "max", "seed": 0}, {0: ALWAYS[4:]}, (), released)
+    assert trace["errors"] == []
+    weights = [[model[0] for model in trace["received"][client]] for client in range(fleet.NODES)]
+    assert_identical(np.array(weights[0]), np.array(weights[1]))
+    is_adopted = [
+        (ours == model[0]).all() for ours, model in zip(weights[0], trace["models"], strict=False)
+    ]
+    assert is_adopted == [False, False, True, True, False]
+    moved, expected = (models[-1][0] - models[3][0] for models in (trace["models"], plain))
+    assert np.vdot(moved, expected) / np.vdot(expected, expected) == pytest.approx(1, abs=0.3)
+
+
 @pytest.mark.parametrize("name", ["balanced", "max", "legacy"])
 def test_released_clients_are_asked_for_what_the_roles_need(released, plain, name):
     trace = fleet.run_server(*RUNS[name], dict.fromkeys(range(fleet.NODES), ALWAYS), (), released)

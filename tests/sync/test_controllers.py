@@ -11,7 +11,8 @@ from fedcomp._rate.traffic import Traffic
 from fedcomp._sync.uplink.aggregation import MeanCheck
 
 VALUES = 10**6
-FREE = NoiseCost(stiffness=0, signal=1e-7)
+FREE = NoiseCost(stiffness=0, signal=1e-7, at_most=1e-6)
+UNKNOWN = NoiseCost(stiffness=0, signal=1e-7)
 
 
 def tensor(update=1e-3, weight=0.1, values=VALUES):
@@ -30,12 +31,29 @@ def plan_after(rounds=5, cohort=10, preset=BALANCED, downloads=(), cost=FREE, dr
 
 def test_max_plans_fewer_bits_in_both_directions():
     balanced, most = plan_after(), plan_after(preset=MAX)
+    assert most.noise > 4 * balanced.noise
     assert most.uplink.bits < balanced.uplink.bits / 4
     assert most.downlink.bits < balanced.downlink.bits / 4
 
 
 def test_more_clients_need_fewer_bits_each():
-    assert plan_after(cohort=16).uplink.bits == pytest.approx(plan_after(cohort=4).uplink.bits / 2)
+    few, many = (plan_after(cohort=cohort, cost=UNKNOWN) for cohort in (4, 16))
+    assert many.noise == pytest.approx(4 * few.noise)
+    assert many.uplink.bits < 0.6 * few.uplink.bits
+
+
+@pytest.mark.parametrize("preset", [BALANCED, MAX])
+def test_noise_rises_on_evidence_of_no_harm_and_falls_to_a_share_of_measured_harm(preset):
+    assert (
+        plan_after(4, 4, preset, cost=FREE).noise > 3 * plan_after(4, 4, preset, cost=UNKNOWN).noise
+    )
+    shares = []
+    for stiffness in 0.002, 0.02:
+        cost = NoiseCost(stiffness, 1e-7, stiffness)
+        noise = plan_after(preset=preset, cost=cost).noise * tensor().energy / 10
+        shares.append(cost.undone_share(noise))
+    assert preset.trained.up / 2 < shares[0] == pytest.approx(shares[1])
+    assert shares[0] <= preset.trained.up
 
 
 def test_a_model_that_moves_fast_for_its_size_needs_more_at_any_scale():
@@ -54,9 +72,9 @@ def test_only_a_tensor_whose_undone_share_is_too_high_is_refined_and_then_to_the
     plan = plan_after(cost=stiff, w=tensor(), other=tensor())
     assert list(plan.noise_limits) == ["w"]
     noise = plan.noise_limits["w"] * tensor().energy / 10
-    assert stiff.undone_share(noise) == pytest.approx(BALANCED.uplink_share)
+    assert stiff.undone_share(noise) == pytest.approx(BALANCED.trained.up)
     error = plan.downlink.tensors["w"].error
-    assert stiff.undone_share(error**2) == pytest.approx(BALANCED.downlink_share)
+    assert stiff.undone_share(error**2) == pytest.approx(BALANCED.trained.down)
     assert plan_after(cost=stiff, drawn=["w"]).noise_limits["w"] > 2 * plan.noise_limits["w"]
 
 
@@ -87,10 +105,10 @@ def test_a_move_that_is_no_mean_gets_one_fine_round_until_it_becomes_a_habit():
 
 
 def test_only_a_soft_random_start_may_be_published_roughly():
-    soft, firmer = (MAX.shares(stiffness, is_drawn=True) for stiffness in (0.001, 0.01))
+    soft, firmer = (MAX.shares(stiffness, is_drawn=True) for stiffness in (0.001, 0.02))
     trained = MAX.shares(0.001, is_drawn=False)
     assert soft.down > 10 * trained.down
-    assert firmer.down == trained.down
+    assert firmer.down == MAX.drawn.down
     assert firmer.up > trained.up
 
 

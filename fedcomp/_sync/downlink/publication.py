@@ -110,7 +110,11 @@ class Publication:
             else:
                 changes = _changes(name, revisions, holds_newer, format_version)
                 found = [self._shortest(tensor, changes)]
-                if checkpoint and behind > 1:  # A stale client never pays more than a new one.
+                # A stale client never pays more than a new one. One plain delta is always less.
+                is_plain = behind <= 1 and all(
+                    isinstance(c, LatticeDelta) and c.stays for c in changes
+                )
+                if checkpoint and not is_plain:
                     recalled = self._from_checkpoint(name, tensor, checkpoint)
                     found.append(self._shortest(tensor, recalled))
                 routes.append(min(found, key=lambda route: sum(map(cost, route))))

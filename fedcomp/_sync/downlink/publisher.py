@@ -74,6 +74,8 @@ class Publisher:
         The first model, if clients may have it too. Clearing this frees it.
     replied
         What clients' replies have shown.
+    is_rough
+        Whether the last version is a first one that is good enough only for training.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class Publisher:
         self._seed, self._finds_roles = seed, finds_roles
         self.last: Publication | None = None
         self.origin: dict[str, FromPretrained] = {}
-        self.replied = Replied()
+        self.replied, self.is_rough = Replied(), False
         self._contents: dict[str, Content] = {}
         self._still_for: Counter[str] = Counter()
         self._once_adopted: set[str] = set()
@@ -96,15 +98,18 @@ class Publisher:
         exact: Collection[str] = (),
         per_client_models: bool = False,
         adopted: Mapping[str, Adopted] | None = None,
+        again: bool = False,
     ) -> Publication:
-        """Publish a model, unless it is the last one. Its arrays must not change afterwards.
+        """Publish a model, unless it is the last one and not wanted ``again``.
+
+        Its arrays must not change afterwards.
 
         With ``per_client_models``, other clients are getting other models. One then tells nothing
         of how the next has moved, so each is published as finely as a first download. The
         ``adopted`` tensors come with their published values already.
         """
         last = self.last
-        if last and same_model(model, last.exact):
+        if last and not again and same_model(model, last.exact):
             return last
         layout = {name: TensorSpec.of(x) for name, x in model.items()}
         self.replied.note_integers(layout)
@@ -186,6 +191,7 @@ class Publisher:
         is_plain_start = not (self.last or per_client_models or self._compressor)
         rough = self._policy.rough(lossy, contents) if is_plain_start else {}
         # Clients need a frozen tensor as the server has it, so a rough one is refined at once.
+        self.is_rough = bool(rough)
         self._still_for.update(dict.fromkeys(rough, _STILL_UNTIL_FROZEN - 1))
 
         new, gaps = {}, {}

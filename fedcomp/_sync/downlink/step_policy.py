@@ -16,9 +16,6 @@ from fedcomp._sync.tensor_roles import Content, Role
 
 from .rounding import FIRST_STEP, discrete_lattice, relative_lattice, uniform_lattice
 
-# A random start is as good after rounding as before, so it gets this multiple of the coarsest
-# step. That leaves about a sixth of it non-zero, and about keeps its variance.
-_ROUGH_SHARE = 1.07
 _MEMORY = 0.75  # The weight of earlier rounds in the ideal step.
 # Tensors that move between these multiples of the median tensor's movement share its step.
 _LIKE_SCALE = 1 / 2, 16
@@ -112,14 +109,12 @@ class StepPolicy:
         bearable *= per_error
         coarsest = target.coarsest
         if content.role is Role.SHORT:
-            coarsest = _FINE_STEP if target.rough_start and limits else FIRST_STEP
+            coarsest = _FINE_STEP if target.rough_step and limits else FIRST_STEP
         if content.is_sparse or content.scales:  # A few values may carry most of such a tensor.
             coarsest = min(coarsest, 1 / 4)
         shared = self._ideal * self._shares.get(name, math.inf)
         if limits and content.role.is_weight:
-            # Stale clients make a fine step dear twice: in every difference, and to change to.
-            bearable *= target.stretch**2
-            harmless = math.sqrt(12) * limits.harmless * per_error * target.stretch**2
+            harmless = math.sqrt(12) * limits.harmless * per_error
             shared = max(shared, min(harmless, _BEYOND_THE_RATE * shared))
         step = min(shared, bearable, coarsest * content.magnitude)
         if content.role is Role.SHORT and move.size:
@@ -155,7 +150,7 @@ class StepPolicy:
     ) -> dict[str, Lattice]:
         """Return the lattices of a first model's weights, where training needs no fine ones."""
         target, lattices = self._target, {}
-        drawn = random_start.untrained(model) if target.rough_start else []
+        drawn = random_start.untrained(model) if target.rough_step else []
         names = [name for name in model if contents[name].role.is_weight]
         names = [name for name in names if not contents[name].offset_bits]
         largest = max((model[name].size for name in names), default=1)
@@ -165,7 +160,7 @@ class StepPolicy:
             if content.role is not Role.WEIGHT:  # A few values may carry most of such a tensor.
                 share = min(share, _FIRST_UNEVEN_STEP)
             elif name in drawn:
-                share = _ROUGH_SHARE * target.coarsest
+                share = target.rough_step
             if (share := share * _fineness(x.size, largest)) > FIRST_STEP:
                 self._first_steps[name] = share * content.magnitude
                 lattices[name] = uniform_lattice(x, content, self._first_steps[name])

@@ -18,9 +18,10 @@ _SMALLEST = 1024
 _LEAST_NOISE = 2**-7
 # No tensor gets more than this multiple of the record's noise.
 _LARGEST_SHARE = 2
-# Entries that stood still in lines that moved are a mask, unless they lie where the rows and the
-# columns are so weak that they would have had under this share of the energy.
-_MASKED = 1 / 200
+# Entries that stood still in lines that moved are a mask, unless their rows and columns give them
+# under the first share of the energy. So are those with up to the second, unless they are this many
+# times as many as that: units that seldom fire meet by chance only in weak lines.
+_MASKED, _BY_CHANCE, _IN_WEAK_LINES = 1 / 200, 1 / 30, 5
 
 
 def bears_dense_noise(update: Update) -> bool:
@@ -28,13 +29,14 @@ def bears_dense_noise(update: Update) -> bool:
     size = math.prod(update.shape)
     if size < _SMALLEST or not update.energy:
         return False
-    if _moving_share(update) * size - update.changed <= _MASKED / 4 * size:
+    if (scattered := _moving_share(update) - update.changed / size) <= _MASKED / 4:
         return True
     rows, columns = ((axis.energy / update.energy).astype(np.float32) for axis in update.sums)
     if not len(columns):
         rows /= lines.matrix_shape(update.shape)[1]
     is_still = tensors.materialize(update.values) == 0
-    return float(lines.scaled(is_still, rows, columns).sum()) <= _MASKED
+    share = float(lines.scaled(is_still, rows, columns).sum())
+    return share <= max(_MASKED, min(scattered / _IN_WEAK_LINES, _BY_CHANCE))
 
 
 def keeps_zeros(update: Update, reply: Tensor) -> bool:

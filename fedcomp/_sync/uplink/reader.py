@@ -19,7 +19,7 @@ from fedcomp._sync.lattice import Version, digest_of, layout_of
 from fedcomp._sync.layout import read_layout
 from fedcomp._sync.proposals import read_norm
 from fedcomp._sync.rebase import rebase, rebase_if_nudged
-from fedcomp._sync.tensor_roles import Role
+from fedcomp._sync.tensor_roles import Role, is_discrete, was_replaced
 from fedcomp._wire.envelope import Kind, open_envelope
 from fedcomp._wire.fields import PayloadError, expect, expect_int, reading
 from fedcomp._wire.scales import read_scales
@@ -162,6 +162,11 @@ class Upload:
         """Return the role that a decodable tensor's way shows, if it shows one."""
         tensor = self._tensors[name]
         way, *rest = tensor.field
+        if way == Way.REBASED:  # After a rough download, only what was sent can show this.
+            sent = self._base[name].values()
+            values = read_exact(rest, tensor.tensor_spec, sent)
+            is_new = was_replaced(values, sent) and (values != sent).any()
+            return Role.REPLACED if is_new and not is_discrete(values) else None
         if way != Way.SCALED:
             return _ROLES.get(way)
         if rest[1] is not None:
