@@ -13,7 +13,6 @@ from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.catalog import built_in
 from fedcomp._payload.trial import Trial, measure
 from fedcomp._rate import steps
-from fedcomp._rate.controller import uplink_at
 from fedcomp._rate.presets import PRESETS, PresetController
 from fedcomp._rate.statistics import RoundStats, UpdateStats
 from fedcomp._spec import options
@@ -137,8 +136,7 @@ def _candidates(specs: Sequence[str], stats: RoundStats) -> list[_Candidate]:
     for spec in specs:
         if (word := options.word(spec).lower()) in PRESETS:
             (controller := PresetController(PRESETS[word])).observe(stats)
-            least = uplink_at(PRESETS[word].least_bits(stats.cohort))
-            method = controller.plan().uplink if controller.rounds else least
+            method = controller.plan().method_for_weights
             found.append(_Candidate(str(method), method, word))
         elif word == "all":
             found += [

@@ -1,6 +1,7 @@
 """The interface of a rate controller: observe a round, then plan the next."""
 
 import math
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,11 +9,15 @@ from typing import NamedTuple
 
 from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.entropy import Entropy
+from fedcomp._compressors.parts.normal_rounding import bits_for
+from fedcomp._compressors.sketch import Fold, Sketch
 
 from .statistics import RoundStats
 
 # Flower spends several kilobytes on any message, so squeezing one below this gains nothing.
 MIN_BYTES = 512
+# At less noise than this, sparse rounding takes hardly more bits than a sketch.
+LEAST_SKETCH_NOISE = 2**-7
 
 
 class TensorLimits(NamedTuple):
@@ -77,6 +82,15 @@ class RatePlan:
     spread_limit: float = math.inf
     noise: float = 0
     folds: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def method_for_weights(self) -> Compressor:
+        """The compressor that comes nearest to how plain weights are uploaded, for users to see."""
+        if self.folds:
+            return Fold(round(statistics.median(self.folds.values())))
+        if self.noise < LEAST_SKETCH_NOISE:
+            return self.uplink
+        return Sketch(float(f"{max(bits_for(self.noise), 1e-3):.3g}"))
 
 
 class RateController(ABC):

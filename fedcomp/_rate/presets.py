@@ -19,7 +19,7 @@ from .steps import bits_for_noise, nominal_noise, ordinary
 # The weights' share of noise may grow in line with the rounds at first, and later as their log.
 _EARLY_ROUNDS = 100
 _MOST_BITS = 6
-_LEAST_SKETCH_NOISE = 2**-10
+_LEAST_NOISE = 2**-10
 # When downloads are dear, starving the uplink saves little, and its noise makes them dearer.
 _LEAST_SHARE_OF_DOWNLINK = 0.3
 _MEMORY = 0.9  # The weight of earlier rounds.
@@ -255,7 +255,7 @@ class PresetController(RateController):
 
         measured, at_worst = (bearable(x / energy) for x in undone)
         by_drift = self._cohort * self._drift * self._weight**2 / energy
-        return float(max(min(max(safe, at_worst), measured, by_drift, most), _LEAST_SKETCH_NOISE))
+        return float(max(min(max(safe, at_worst), measured, by_drift, most), _LEAST_NOISE))
 
     @property
     def _drift(self) -> float:

@@ -215,9 +215,10 @@ class ServerSession:
                 shared[identity] = Broadcast(
                     lineage, publication, journal, index, terms, not config.is_lossless
                 )
-                journal.note_steps(
-                    index, lineage.name, publication.version, terms.uplink if terms else None
-                )
+                uplink = terms.uplink if terms else None
+                if terms and terms.guide.dense:
+                    uplink = found.plan.method_for_weights
+                journal.note_steps(index, lineage.name, publication.version, uplink)
             return shared[identity]
 
         return [

@@ -70,12 +70,12 @@ def test_a_preset_spends_less_for_more_clients(command):
 
 
 @pytest.mark.parametrize("scale", [0.01, 0.3])
-def test_a_pair_gives_the_rate_that_a_run_would_choose(scale, command):
+def test_a_pair_gives_the_rate_of_a_run_that_cannot_measure_the_stiffness(scale, command):
     def train(model, client, call):
         return {"weight": model["weight"] + normal(200, 300, seed=[client, call], scale=scale)}
 
     lab, model = Lab(train, nodes=4), {"weight": BEFORE["weight"]}
-    lab.run(model, 2)
+    lab.run(model, 2, downlink="raw")
     np.savez("before", **model)
     np.savez("after", **train(model, 0, 1))
     said = command("compare", "before.npz", "after.npz", "--clients", 4, "--json")

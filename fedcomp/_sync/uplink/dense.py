@@ -8,14 +8,13 @@ import numpy as np
 from fedcomp._arrays import lines, tensors
 from fedcomp._arrays.tensors import Tensor
 from fedcomp._compressors.sketch import Sketch, Source, noise_shares
+from fedcomp._rate.controller import LEAST_SKETCH_NOISE
 
 from .steps import Update
 
 SKETCH = Sketch()
 
 _SMALLEST = 1024
-# At less noise than this, sparse rounding takes hardly more bits.
-_LEAST_NOISE = 2**-7
 # No tensor gets more than this multiple of the record's noise.
 _LARGEST_SHARE = 2
 # Entries that stood still in lines that moved are a mask, unless their rows and columns give them
@@ -52,7 +51,7 @@ def sources(updates: Mapping[str, Update], noise: float, *, keeps_rate: bool) ->
     for name, update in updates.items():
         own = min(noise * min(shares[name], _LARGEST_SHARE), update.noise_limit)
         # Lines that stood still are coded too, which is waste unless they are folded away.
-        if own >= (_LEAST_NOISE if _moving_share(update) >= 1 / 2 else 1):
+        if own >= (LEAST_SKETCH_NOISE if _moving_share(update) >= 1 / 2 else 1):
             update.raise_many_small_lines()
             found[name] = Source(update.values, update.sums, own, keeps_rate)
     return found

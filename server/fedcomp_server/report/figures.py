@@ -6,7 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.entropy import Entropy
+from fedcomp._compressors.sketch import Fold, Sketch
 from fedcomp._rate.traffic import Traffic
 from fedcomp._sync.diagnosis import TensorRound
 from fedcomp._sync.journal import Steps
@@ -79,7 +81,7 @@ def _steps(by_record: Mapping[str, Steps]) -> list[Figures]:
         {
             "record": record,
             "uplink": uplink and str(uplink),
-            "uplink_bits": uplink.bits if isinstance(uplink, Entropy) else None,
+            "uplink_bits": _rate(uplink),
             "downlink_step": downlink,
         }
         for record, (uplink, downlink) in by_record.items()
@@ -103,3 +105,9 @@ def _points(values: Mapping[int, float], spent: list[int]) -> list[Figures]:
         }
         for server_round, value in sorted(values.items())
     ]
+
+
+def _rate(uplink: Compressor | None) -> float | None:
+    if isinstance(uplink, Fold):
+        return 1 / uplink.times
+    return uplink.bits if isinstance(uplink, Entropy | Sketch) else None
