@@ -13,7 +13,8 @@ from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.catalog import built_in
 from fedcomp._payload.trial import Trial, measure
 from fedcomp._rate import steps
-from fedcomp._rate.presets import PRESETS, PresetController
+from fedcomp._rate.preset_controller import PresetController
+from fedcomp._rate.presets import PRESETS
 from fedcomp._rate.statistics import RoundStats, UpdateStats
 from fedcomp._spec import options
 from fedcomp._sync.uplink.sampler import stats_between

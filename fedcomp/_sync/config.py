@@ -13,7 +13,8 @@ from fedcomp._compressors.rules import Rules, When
 from fedcomp._compressors.summable.maxnorm import shares_between_clients
 from fedcomp._payload.methods import spec_to_send
 from fedcomp._rate.controller import DownlinkTarget, RateController, RatePlan
-from fedcomp._rate.presets import BALANCED, NOT_AVERAGED_BITS, PRESETS, PresetController
+from fedcomp._rate.preset_controller import NOT_AVERAGED_BITS, PresetController
+from fedcomp._rate.presets import BALANCED, PRESETS
 from fedcomp._rate.ratio import RatioController
 from fedcomp._spec import arguments, options
 

@@ -210,6 +210,7 @@ def test_a_sudden_large_update_is_not_drowned_in_the_noise_that_was_planned():
     lab = run(training(lambda u, client, call: u * (12 if call == 6 else 1)))
     wanted = 12 * np.mean([update(client, 6) for client in range(3)], axis=0)
     assert relative_error(lab.models[6]["w"] - lab.models[5]["w"], wanted) < 2
+    assert not any(adopted_rounds(lab)[6:]), "adopting now would round a trained model coarsely"
 
 
 def test_a_client_under_its_own_cap_still_counts():

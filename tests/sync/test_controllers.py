@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fedcomp._rate.noise import NoiseMeter
-from fedcomp._rate.presets import BALANCED, MAX, PresetController
+from fedcomp._rate.preset_controller import PresetController
+from fedcomp._rate.presets import BALANCED, MAX
 from fedcomp._rate.ratio import RatioController
 from fedcomp._rate.statistics import DownloadStats, NoiseCost, RoundStats, UpdateStats
 from fedcomp._rate.traffic import Traffic

@@ -1,7 +1,6 @@
 """Which tensors of one model are being folded both ways, from round to round."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from fedcomp._arrays import lines, tensors
@@ -15,8 +14,6 @@ from .adoption import Adopted, adopt
 from .shared import SharedFold
 
 _SMALLEST = 1024
-# A tensor stops being folded once this many of its moves could not be adopted.
-_MOST_FAILURES = 2
 # Folding stops when under this share of clients, on a running mean, have kept up with the model.
 _LEAST_CURRENT, _MEMORY = 0.5, 0.7
 
@@ -30,7 +27,6 @@ class Folding:
 
     def __init__(self) -> None:
         self._names: set[str] = set()
-        self._failures: Counter[str] = Counter()
         self._current: float | None = None
         self._round: tuple[SharedFold, Publication] | None = None
         self._adopted: dict[str, Adopted] = {}
@@ -98,17 +94,11 @@ class Folding:
         assert self._round
         (fold, sent), self._round, self._adopted = self._round, None, {}
         for name, columns in fold.columns.items():
-            found = None
             if name in fold.weak and name in model:
                 earlier = sent.exact[name], sent.version[name]
-                found = adopt(model[name], *earlier, columns, fold.seed, fold.weak[name])
-            if found:
-                self._adopted[name] = found
-            else:
-                self._failures[name] += 1
-        self._names -= {name for name, count in self._failures.items() if count >= _MOST_FAILURES}
-        if not self._adopted:
-            self.stop()
+                if found := adopt(model[name], *earlier, columns, fold.seed, fold.weak[name]):
+                    self._adopted[name] = found
+        self._names &= self._adopted.keys()
         return {name: found.exact for name, found in self._adopted.items()}
 
     def claim(self, model: Mapping[str, Array]) -> dict[str, Adopted]:

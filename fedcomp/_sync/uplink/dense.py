@@ -1,20 +1,28 @@
-"""Chooses the tensors of a reply that can bear noise in every entry, and how much each gets."""
+"""Chooses the tensors of a reply that can bear noise in every entry, and codes those."""
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from fedcomp._arrays import lines, tensors
 from fedcomp._arrays.tensors import Tensor
+from fedcomp._compressors.base import Parts
+from fedcomp._compressors.context import EncodeContext
+from fedcomp._compressors.parts.normal_rounding import bits_for, noise_at
 from fedcomp._compressors.sketch import Sketch, Source, noise_shares
 from fedcomp._rate.controller import LEAST_SKETCH_NOISE
 
+from .fields import Way
+from .folded import write_folded
+from .guide import Protection, UplinkGuide
 from .steps import Update
 
 SKETCH = Sketch()
 
 _SMALLEST = 1024
+_LEAST_SQUEEZED_BITS = 0.005
 # No tensor gets more than this multiple of the record's noise.
 _LARGEST_SHARE = 2
 # Entries that stood still in lines that moved are a mask, unless their rows and columns give them
@@ -44,8 +52,28 @@ def keeps_zeros(update: Update, reply: Tensor) -> bool:
     return bool(lines.scaled(reply == 0, rows, columns).any())
 
 
-def sources(updates: Mapping[str, Update], noise: float, *, keeps_rate: bool) -> dict[str, Source]:
+def folded(
+    updates: Mapping[str, Update], guide: UplinkGuide, context: EncodeContext
+) -> dict[str, tuple[list[Any], float]]:
+    """Return the field and the noise of each update that suits the round's shared fold."""
+    if not (fold := guide.fold) or guide.protection is not Protection.FULL:
+        return {}
+    found = {
+        name: write_folded(updates[name], fold.columns[name], fold.seed, context.seed_for(name))
+        for name in updates.keys() & fold.columns.keys()
+    }
+    return {name: ([Way.FOLDED.value, *x[0]], x[1]) for name, x in found.items() if x}
+
+
+def sketched(
+    updates: Mapping[str, Update], guide: UplinkGuide, context: EncodeContext, least_bits: float
+) -> dict[str, tuple[Parts, float]]:
     """Share a record's noise among its updates, leaving out any that sparse rounding suits."""
+    if not updates:
+        return {}
+    bits = context.squeeze * max(bits_for(guide.dense), least_bits)
+    noise = noise_at(max(bits, _LEAST_SQUEEZED_BITS))
+    keeps_rate = guide.protection is not Protection.FULL
     shares = noise_shares({n: (math.prod(u.shape), u.energy) for n, u in updates.items()})
     found = {}
     for name, update in updates.items():
@@ -54,7 +82,7 @@ def sources(updates: Mapping[str, Update], noise: float, *, keeps_rate: bool) ->
         if own >= (LEAST_SKETCH_NOISE if _moving_share(update) >= 1 / 2 else 1):
             update.raise_many_small_lines()
             found[name] = Source(update.values, update.sums, own, keeps_rate)
-    return found
+    return SKETCH.code(found, context)
 
 
 def _moving_share(update: Update) -> float:

@@ -13,7 +13,6 @@ from fedcomp._arrays.tensors import Array, Model, Tensor, TensorSpec
 from fedcomp._compressors.base import RAW, Compressor, EncodedTensor, small_ones_fetched
 from fedcomp._compressors.context import EncodeContext
 from fedcomp._compressors.entropy import Entropy
-from fedcomp._compressors.parts.normal_rounding import bits_for, noise_at
 from fedcomp._payload.methods import Methods
 from fedcomp._sync import float_bits, structure, tensor_roles
 from fedcomp._sync.halves import as_loaded
@@ -41,7 +40,6 @@ from .fields import (
     write_whole,
     write_zeros,
 )
-from .folded import write_folded
 from .guide import Protection, UplinkGuide, noise_code
 from .steps import Update, share_step
 
@@ -55,8 +53,6 @@ _SHORT_NOISE = 1 / 2
 _SHARE_FOR_OTHERS = 1 / 8
 # A shared step cannot reach less noise than this in float32.
 _LEAST_NOISE = 2.0**-28
-# No cap squeezes a sketch below this rate.
-_LEAST_DENSE_BITS = 0.005
 # Fewer zeros than this that turn into values cannot make a tensor's positive part.
 _FEWEST_BORN = 40
 
@@ -292,7 +288,7 @@ class _Writer:
 
     def _compress_dense(self) -> None:
         """Fold or sketch the weights that allow it. The rest are left for the compressor."""
-        guide, squeeze = self._guide, self._context.squeeze
+        guide, context = self._guide, self._context
         chosen = {
             name: update
             for name, update in self._updates.items()
@@ -302,29 +298,15 @@ class _Writer:
             and dense.bears_dense_noise(update)
             and not (name in guide.with_zeros and dense.keeps_zeros(update, self._reply[name]))
         }
-        if guide.fold and guide.protection is Protection.FULL:
-            for name in chosen.keys() & guide.fold.columns.keys():
-                if folded := write_folded(
-                    chosen[name],
-                    guide.fold.columns[name],
-                    guide.fold.seed,
-                    self._context.seed_for(name),
-                ):
-                    self.fields[name], self.noise[name] = [Way.FOLDED.value, *folded[0]], folded[1]
-                    del chosen[name]
-        if not chosen:
-            return
-        method, size = (
-            self._method(next(iter(chosen))),
-            sum(math.prod(u.shape) for u in self._updates.values()),
-        )
-        least = 8 * method.min_bytes / size if isinstance(method, Entropy) else 0
-        noise = noise_at(max(squeeze * max(bits_for(guide.dense), least), _LEAST_DENSE_BITS))
-        sources = dense.sources(chosen, noise, keeps_rate=guide.protection is not Protection.FULL)
-        for name, (parts, added) in dense.SKETCH.code(sources, self._context).items():
-            self.noise[name] = added
-            tensor_spec = TensorSpec.of(self._reply[name]).widened()
-            self.fields[name] = self._field(name, EncodedTensor(dense.SKETCH, parts, tensor_spec))
+        for name, found in dense.folded(chosen, guide, context).items():
+            self.fields[name], self.noise[name] = found
+            del chosen[name]
+        least_bytes = (m.min_bytes for m in self._uplink.tensor_methods if isinstance(m, Entropy))
+        size = sum(math.prod(update.shape) for update in self._updates.values())
+        least_bits = 8 * max(least_bytes, default=0) / max(size, 1)
+        for name, (parts, added) in dense.sketched(chosen, guide, context, least_bits).items():
+            encoded = EncodedTensor(dense.SKETCH, parts, TensorSpec.of(self._reply[name]).widened())
+            self.fields[name], self.noise[name] = self._field(name, encoded), added
 
     def _field(self, name: str, encoded: EncodedTensor) -> list[Any]:
         x, scales, zeros = self._reply[name], self._updates[name].scales, self._zeros.get(name)
