@@ -71,7 +71,7 @@ BALANCED = Preset(
     coarsest=0.4,
     rough_step=0,
     first_step=1 / 8,
-    noise_per_client=(0.15, 1.5, 0.2),
+    noise_per_client=(0.15, 1.5, 0.12),
     most_noise=2.5,
     folds=False,
 )
