@@ -1,7 +1,7 @@
 """Dense, unbiased coders, which fold a tensor into sums that are close to normal and round those.
 
 Sparse rounding spends most of its bits on positions. These spend none, so at low rates they add a
-half to a quarter of its noise. But that noise is everywhere, except in lines that are all zeros.
+fraction of its noise. But that noise is everywhere, except in lines that are all zeros.
 """
 
 import math
@@ -158,7 +158,7 @@ class Sketch(_Folding):
 
     Below 0.3 bits, values are added together first. The presets upload weights in this way.
 
-    Source: the rescaling is that of EDEN (Vargaftik et al. 2022).
+    Source: Vargaftik et al. 2022, for the rescaling
 
     Parameters
     ----------
