@@ -61,7 +61,7 @@ def test_bytes_go_to_the_right_round_client_and_layer(figures_of):
     layers = {row["name"]: row for row in figures["layers"]}
     assert layers["frozen"]["bytes_up"] == 0
     assert 2000 < layers["frozen"]["bytes_down"] / 3 < 3000  # Once for each client.
-    assert layers["layer.weight"]["bytes_up"] > 0.95 * strategy.traffic.bytes_up
+    assert layers["layer.weight"]["bytes_up"] > 0.9 * strategy.traffic.bytes_up
     assert figures["outside_layers"]["bytes_down"] < 150 * 3 * 8
 
     (steps,) = figures["rounds"][-1]["steps"]

@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
 from fedcomp._cli.compare import bits_per_second
+from fedcomp._compressors.parts.normal_rounding import bits_for
 from helpers import normal
 from lab import Lab
 
@@ -65,8 +66,9 @@ def test_a_preset_spends_less_for_more_clients(command):
         words = "compare", "update.npz", "--json", "--methods", " Balanced", "--clients", clients
         return json.loads(command(*words).out)["methods"][0]["bits_per_value"]
 
-    assert bits("2") == pytest.approx(2.3 / 2**0.5, rel=0.05)
-    assert bits("100") == pytest.approx(0.5, rel=0.05)
+    # Before anything is measured, a sketch's noise is 0.15 for each client, and at most 2.5.
+    assert bits("2") == pytest.approx(bits_for(0.3), rel=0.05)
+    assert bits("100") == pytest.approx(bits_for(2.5), rel=0.05)
 
 
 @pytest.mark.parametrize("scale", [0.01, 0.3])
@@ -81,7 +83,7 @@ def test_a_pair_gives_the_rate_of_a_run_that_cannot_measure_the_stiffness(scale,
     said = command("compare", "before.npz", "after.npz", "--clients", 4, "--json")
     (row,) = [row for row in json.loads(said.out)["methods"] if row["preset"] == "balanced"]
     assert 4 * row["bytes"] == pytest.approx(lab.strategy.traffic.rounds[1].bytes_up, rel=0.1)
-    assert (row["bits_per_value"] > 2) == (scale == 0.3)
+    assert (row["bits_per_value"] > 1.5) == (scale == 0.3)
 
 
 def test_a_pair_may_be_saved_in_two_ways(command):

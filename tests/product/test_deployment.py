@@ -16,5 +16,6 @@ def test_differences_cross_the_wire_and_the_apps_state_survives():
     assert (first["remembered"], second["remembered"]) == ([1, 1], [2, 2])
     assert second["bytes_down"] < first["bytes_down"] / 2
     for way in "up", "down":
-        assert 1 < second[f"wire_{way}"] / second[f"bytes_{way}"] < 1.1
+        framing = second[f"wire_{way}"] - second[f"bytes_{way}"]
+        assert 0 < framing < 20_000 + second[f"bytes_{way}"] / 50
         assert second[f"wire_{way}"] < second[f"float32_{way}"] / 8
