@@ -6,8 +6,15 @@ import re
 import secrets
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
+from fedcomp._sync.state_container import Buffer
+from fedcomp_kernels import parallel
+
+_PIECE = 2**24
 _TOKEN = re.compile(r"[0-9a-f]{32}")
 # No hook runs when a run ends, so a file is removed once it has been left alone this long.
 _STALE_SECONDS = 2 * 24 * 3600
@@ -23,7 +30,7 @@ def is_token(value: object) -> bool:
     return isinstance(value, str) and bool(_TOKEN.fullmatch(value))
 
 
-def write(data: bytes, token: str | None) -> str:
+def write(pieces: Iterable[Buffer], token: str | None) -> str:
     """Replace a token's file in one step, or start a new one. Return the token."""
     token = token or secrets.token_hex(16)
     folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -31,15 +38,25 @@ def write(data: bytes, token: str | None) -> str:
     descriptor, partial = tempfile.mkstemp(".part", f"{token}.", folder())  # For its owner only.
     try:
         with open(descriptor, "wb") as file:
-            file.write(data)
+            file.writelines(pieces)
         os.replace(partial, _path(token))
     finally:
         Path(partial).unlink(missing_ok=True)
     return token
 
 
-def read(token: str) -> bytes:
-    return _path(token).read_bytes()
+def read(token: str) -> Buffer:
+    """Threads share the work, most of which is to fill fresh pages."""
+    path = _path(token)
+    data = np.zeros(path.stat().st_size, np.uint8).data
+
+    def fill(start: int) -> None:
+        with path.open("rb") as file:
+            file.seek(start)
+            file.readinto(data[start : start + _PIECE])
+
+    parallel.each(fill, range(0, len(data), _PIECE), len(data))
+    return data
 
 
 def remove(token: str) -> None:

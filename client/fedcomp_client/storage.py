@@ -1,9 +1,12 @@
 """Keeps a client's state in Flower's ``context.state``, or in files that are named there."""
 
+from collections.abc import Sequence
+
 from flwr.app import ConfigRecord, Context
 
 from fedcomp._sync import log
 from fedcomp._sync.client_state import ClientState, Shelf
+from fedcomp._sync.state_container import Buffer
 from fedcomp._wire.fields import expect
 
 from . import spill
@@ -29,12 +32,12 @@ class ContextStorage:
         self._state = context.state
         self._migrate()
 
-    def read(self, shelf: Shelf, name: str) -> bytes | None:
+    def read(self, shelf: Shelf, name: str) -> Buffer | None:
         if (stored := self._record(shelf).get(name)) is None:
             return None
         return spill.read(str(stored)) if spill.is_token(stored) else expect(stored, bytes, "it")
 
-    def write(self, shelf: Shelf, name: str, data: bytes) -> None:
+    def write(self, shelf: Shelf, name: str, pieces: Sequence[Buffer]) -> None:
         record = self._state.setdefault(_RECORDS[shelf], ConfigRecord())
         if not isinstance(record, ConfigRecord):
             log.warn(f"no state is kept, since the app uses context.state[{_RECORDS[shelf]!r}]")
@@ -42,11 +45,12 @@ class ContextStorage:
         before = record.pop(name, None)
         token = str(before) if spill.is_token(before) else None
         stored = (value for each in Shelf for value in self._record(each).values())
-        if len(data) + sum(len(x) for x in stored if isinstance(x, bytes)) <= _MOST_IN_CONTEXT:
-            record[name] = data
+        size = sum(map(len, pieces)) + sum(len(x) for x in stored if isinstance(x, bytes))
+        if size <= _MOST_IN_CONTEXT:
+            record[name] = b"".join(pieces)
         else:
             try:
-                record[name] = spill.write(data, token)
+                record[name] = spill.write(pieces, token)
                 return
             except (OSError, RuntimeError) as error:  # The second is for a user without a home.
                 log.warn(
@@ -81,4 +85,4 @@ class ContextStorage:
                     {**self._record(shelf), name: models.pop(key)}
                 )
             if is_pending:
-                self.write(Shelf.PENDING_NONCES, channel, nonce.encode())
+                self.write(Shelf.PENDING_NONCES, channel, [nonce.encode()])

@@ -24,7 +24,8 @@ def by_back_end(model: Model) -> Iterator[tuple[Backend, list[str], list[Any]]]:
 def magnitude_stats_all(model: Model) -> dict[str, MagnitudeStats]:
     """Measure the float tensors of a model, and leave out the others."""
     floats = {name: x for name, x in model.items() if tensors.is_float(tensors.dtype_of(x))}
-    found = {name: tensors.magnitude_stats(x) for name, x in floats.items() if tensors.on_host(x)}
+    doubles = (name for name, x in floats.items() if tensors.dtype_of(x).itemsize == 8)
+    found = {name: tensors.magnitude_stats(floats[name]) for name in doubles}
     for kernels, names, operands in by_back_end(
         {n: x for n, x in floats.items() if n not in found}
     ):
@@ -88,15 +89,19 @@ def samples(model: Model) -> dict[str, Array]:
 
 def find_ties(model: Model, treatment: Callable[[str, Shape], Hashable]) -> dict[str, str]:
     """Map each tensor that repeats an earlier one, and is treated alike, to the first of them."""
-    ties: dict[str, str] = {}
-    firsts: dict[object, list[str]] = {}
+    alike: dict[object, list[str]] = {}
     for name, sample in samples(model).items():
         x, shape = model[name], tuple(model[name].shape)
         key = shape, tensors.dtype_of(x), sample.tobytes(), treatment(name, shape)
-        rivals = firsts.setdefault(key, [])
-        first = next((rival for rival in rivals if tensors.identical(model[rival], x)), None)
-        if first is None:
-            rivals.append(name)
-        else:
-            ties[name] = first
-    return ties
+        alike.setdefault(key, []).append(name)
+    ties: dict[str, str] = {}
+    for names in alike.values():
+        # Samples of sparse tensors are often equal, and comparing every pair would be quadratic.
+        firsts: dict[bytes, str] = {}
+        for name in names[1:]:
+            if tensors.identical(model[names[0]], model[name]):
+                ties[name] = names[0]
+            elif len(names) > 2:
+                first = firsts.setdefault(tensors.digest(tensors.to_host(model[name])), name)
+                ties |= {name: first} if first != name else {}
+    return {name: ties[name] for name in model if name in ties}

@@ -1,12 +1,13 @@
 """A tensor as a matrix, and powers of two that scale its rows and columns, or "lines"."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from . import tensors
+from . import backend, tensors
 from .tensors import Array, Shape, Tensor
 
 # A vector is cut into rows of this length, since it may be many tensors laid end to end.
@@ -18,6 +19,7 @@ def is_vector(shape: Shape) -> bool:
     return math.prod(shape) == max(shape, default=1)
 
 
+@functools.lru_cache(maxsize=4096)
 def matrix_shape(shape: Shape) -> tuple[int, int]:
     """Split the axes where that gives the squarest matrix. A vector's last row may be short."""
     size = math.prod(shape)
@@ -50,6 +52,26 @@ def scaled(x: Tensor, rows: Array, columns: Array) -> Tensor:
         product = x.reshape(len(rows), -1) * tensors.beside(rows[:, None], x)
         product *= tensors.beside(columns, x)
     return product.reshape(shape)
+
+
+def scaled_with_sums(x: Tensor, rows: Array, columns: Array) -> tuple[Tensor, float, float]:
+    """As :func:`scaled`, in float32 and without -0.0, with the result's peak and its energy."""
+    shape = tuple(x.shape)
+    if tensors.on_host(x) and tensors.dtype_of(x).itemsize <= 4:
+        across = _across(shape, columns)
+        flat, peak, energy = backend.cpu().scale_lines(tensors.kernels_for(x)[1], rows, across)
+        return flat.reshape(shape), peak, energy
+    result = tensors.cast(scaled(tensors.widen(x), rows, columns), tensors.FLOAT32) + 0
+    return result, tensors.peak(result), tensors.energy(result)
+
+
+def scale_in_place(x: Array, rows: Array, columns: Array) -> float:
+    """As :func:`scaled_with_sums`, over a contiguous float32 array. Return its new peak."""
+    return backend.cpu().scale_in_place(x.reshape(-1), rows, _across(x.shape, columns))
+
+
+def _across(shape: Shape, columns: Array) -> Array:
+    return np.ones(_RUN, np.float32) if is_vector(shape) else columns
 
 
 def blocks(shape: Shape, values: int) -> Iterator[tuple[slice, tuple[int, int]]]:

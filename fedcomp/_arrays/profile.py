@@ -6,15 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedcomp_kernels import parallel
 from fedcomp_kernels.operands import Difference
 
-from . import batches, lines, tensors
+from . import backend, batches, lines, tensors
 from .tensors import Array, Model, Tensor
 
 # The first fits a processor's cache. The second bounds a GPU's extra memory, and its counts are
 # exact in float32.
 _HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24
 _TOTALS = 9
+# A first guess, which suits any peak up to 2^40 times as large.
+_USUAL_UNIT = 2.0**-20
 
 
 class LineSums(NamedTuple):
@@ -71,6 +74,37 @@ class ReplyProfile:
 
 def profiles(reply: Model, updates: Model) -> dict[str, ReplyProfile]:
     """Profile each update and its reply, waiting for a GPU once. All must be finite."""
+    fused = [
+        name
+        for name, update in updates.items()
+        if tensors.on_host(update) and tensors.dtype_of(update).itemsize <= 4
+    ]
+    size = sum(tensors.size_of(updates[name]) for name in fused)
+    results = parallel.each(lambda name: _in_one_pass(reply[name], updates[name]), fused, size)
+    found = dict(zip(fused, results, strict=True))
+    found |= _by_blocks(reply, {name: x for name, x in updates.items() if name not in found})
+    return {name: found[name] for name in updates}
+
+
+def _in_one_pass(reply: Tensor, update: Tensor) -> ReplyProfile:
+    shape, units = tuple(update.shape), [_USUAL_UNIT, _USUAL_UNIT]
+    operands = [tensors.kernels_for(x)[1] for x in (tensors.to_host(reply), update)]
+    for _ in range(2):
+        totals, rows, columns, peak = backend.cpu().reply_sums(
+            operands[0], operands[1], lines.matrix_shape(shape)[1], units[0], units[1]
+        )
+        peaks = max(-totals[0], totals[1]), peak
+        if all(
+            not x or unit / 2 <= x <= unit * 2**40 for x, unit in zip(peaks, units, strict=True)
+        ):
+            break
+        units = list(map(_unit, peaks))
+    by_column = columns[: 0 if lines.is_vector(shape) else 2]
+    return _read(np.concatenate([totals, *rows, *by_column]), shape, *units)
+
+
+def _by_blocks(reply: Model, updates: Model) -> dict[str, ReplyProfile]:
+    """Use the operations that NumPy and torch share, for float64 and for tensors on a GPU."""
     peaks = [
         batches.magnitude_stats_all(model) for model in ({n: reply[n] for n in updates}, updates)
     ]

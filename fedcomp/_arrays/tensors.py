@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from fedcomp_kernels.operands import Difference, MagnitudeStats
@@ -71,12 +72,16 @@ class TensorSpec(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
-@functools.lru_cache(maxsize=4096)
 def npy_bytes(tensor_spec: TensorSpec) -> int:
     """Return a tensor's size in NumPy's file format, which is how Flower sends it."""
+    return len(npy_header(tensor_spec)) + tensor_spec.nbytes
+
+
+@functools.lru_cache(maxsize=4096)
+def npy_header(tensor_spec: TensorSpec) -> bytes:
     header = {"descr": tensor_spec.dtype.str, "fortran_order": False, "shape": tensor_spec.shape}
     np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
-    return file.tell() + tensor_spec.nbytes
+    return file.getvalue()
 
 
 def check(name: str, value: object) -> None:
@@ -223,8 +228,10 @@ def peak(x: Tensor) -> float:
     return magnitude_stats(x).peak
 
 
-def dot(a: Array, b: Array) -> float:
-    """Return the dot product of two flat arrays on the host, taken in float64."""
+def dot(a: Tensor, b: Tensor) -> float:
+    """Return the dot product of two flat tensors in one place, taken in float64."""
+    if not on_host(a):
+        return float(a.double() @ b.double())
     if a.dtype == b.dtype == FLOAT32:
         return backend.cpu().dot(a, b)
     return float(np.einsum("i,i", a, b, dtype=float))
@@ -254,6 +261,11 @@ def can_round(x: Tensor) -> bool:
 def patterns(x: Array) -> Array:
     """View an array's bits as flat signed integers."""
     return np.ascontiguousarray(x).reshape(-1).view(pattern_type(x.dtype))
+
+
+def digest(x: Array) -> bytes:
+    """Hash an array's bits, to tell it from others in this process."""
+    return xxhash.xxh3_128_digest(patterns(x).data)
 
 
 def pattern_type(dtype: DType) -> DType:

@@ -251,9 +251,8 @@ class Compressor(Described, ABC):
 
     def add_decoded(self, target: Tensor, parts: Parts, tensor_spec: TensorSpec, sign: int) -> None:
         """Add or subtract the decoded values in place, wherever the flat, wide target is."""
-        target += sign * tensors.beside(
-            tensors.widen(self.decode_parts(parts, tensor_spec)).reshape(-1), target
-        )
+        decoded = tensors.widen(self.decode_parts(parts, tensor_spec)).reshape(-1)
+        target += tensors.beside(decoded if sign == 1 else sign * decoded, target)
 
     def _decompress(self, parts: Parts, tensor_spec: TensorSpec) -> Array:
         """Override this if the parts of a half-precision tensor depend on its type."""

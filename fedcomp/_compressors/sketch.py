@@ -14,11 +14,18 @@ import numpy as np
 
 from fedcomp._arrays import backend, tensors
 from fedcomp._arrays.profile import LineSums, profiles
-from fedcomp._arrays.tensors import FLOAT32, Array, Shape, Tensor
+from fedcomp._arrays.tensors import FLOAT32, Array, Shape, Tensor, TensorSpec
 from fedcomp._spec import arguments
 from fedcomp._spec.registry import register
-from fedcomp._wire.fields import expect_int, expect_list
-from fedcomp._wire.integers import SEGMENT, add_into, write_sparse
+from fedcomp._wire.fields import PayloadError, expect_int, expect_list
+from fedcomp._wire.integers import (
+    SEGMENT,
+    add_into,
+    add_multiples,
+    add_unless_wrapped,
+    independent_writer,
+    write_sparse,
+)
 from fedcomp._wire.steps import finest_step, nearest_code, step_code, step_value
 from fedcomp_kernels import parallel
 from fedcomp_kernels.folding import ROWS
@@ -92,11 +99,15 @@ class _Folding(Compressor):
     ) -> dict[str, tuple[Parts, float]]:
         """Return each tensor's parts, and the noise that it got."""
 
-        def finish(item: tuple[Parts, _Rounded, float]) -> tuple[Parts, float]:
-            return [*item[0], item[1].field()], item[2]
+        def fold(name: str) -> tuple[Parts, _Rounded, float]:
+            return self._fold(sources[name], context.seed_for(name) >> 32)
 
-        # Only the entropy coding goes to other threads, which are not on the caller's CUDA stream.
-        work = (self._fold(x, context.seed_for(name) >> 32) for name, x in sources.items())
+        def finish(item: str | tuple[Parts, _Rounded, float]) -> tuple[Parts, float]:
+            parts, rounded, noise = fold(item) if isinstance(item, str) else item
+            return [*parts, rounded.field()], noise
+
+        # Other threads are not on the caller's CUDA stream, so a GPU's tensors are folded here.
+        work = (n if tensors.on_host(x.values) else fold(n) for n, x in sources.items())
         size = sum(tensors.size_of(source.values) for source in sources.values())
         return dict(zip(sources, parallel.each(finish, work, size), strict=True))
 
@@ -106,25 +117,30 @@ class _Folding(Compressor):
         count = ROWS * expect_int(
             columns, -(-size // ROWS // MOST_FOLDS), size // ROWS + 1, "columns"
         )
-        with np.errstate(over="ignore", invalid="ignore"):
-            sums = self._read(data, count) * np.float32(step_value(gain))
-            values = backend.cpu().unfold(sums, size, expect_int(seed, 0, 2**32 - 1, "the seed"))
-            if outliers is not None:
-                step, coded = expect_list(outliers, 2, "the outliers")
-                values += add_into(np.zeros(size, FLOAT32), coded) * np.float32(step_value(step))
-        return np.asarray(Whitening.read(scales, shape).multiply(values.reshape(shape)))
+        seed = expect_int(seed, 0, 2**32 - 1, "the seed")
+        values = backend.cpu().unfold(self._read(data, count), size, seed, step_value(gain))
+        if outliers is not None:
+            code, coded = expect_list(outliers, 2, "the outliers")
+            add_multiples(values, coded, step_value(code))
+        if not math.isfinite(Whitening.read(scales, shape).restore(values.reshape(shape))):
+            raise PayloadError("the values are not finite")
+        return values.reshape(shape)
+
+    def decode_parts(self, parts: Parts, tensor_spec: TensorSpec) -> Array:
+        if tensor_spec.dtype == FLOAT32:  # It needs no further check.
+            return self.decompress_array(parts, tensor_spec.shape)
+        return super().decode_parts(parts, tensor_spec)
 
     def _fold(self, source: Source, seed: int) -> tuple[Parts, _Rounded, float]:
         shape, size = tuple(source.values.shape), tensors.size_of(source.values)
         whitening = Whitening.choose(shape, source.sums, source.noise)
-        x = tensors.cast(whitening.divide(tensors.widen(source.values)), FLOAT32).reshape(-1)
+        x, peak, energy = whitening.divide(source.values)
         before = float(source.sums[0].energy.sum())
-        energy = tensors.energy(x) if whitening.codes.any() else before
         moving = math.prod(np.mean(axis.mass > 0) for axis in source.sums if len(axis.mass))
         gain = max(whitening.gain * energy / before, moving / _LARGEST_GAIN)
         noise = source.noise if source.keeps_rate else source.noise / gain
         columns = self._columns(size, noise)
-        x, outliers = _without_outliers(x, math.sqrt(_OUTLIER * energy / columns))
+        outliers = _take_outliers(x.reshape(-1), peak, math.sqrt(_OUTLIER * energy / columns))
         left = energy if outliers is None else tensors.energy(x)
         kernels, operand = tensors.kernels_for(x)
         rounded = self._round(kernels.fold(operand, columns, seed), size, energy, left, noise, seed)
@@ -198,15 +214,21 @@ class Sketch(_Folding):
         # What a few outliers leave is far from normal. Rounding at random is unbiased regardless.
         is_normal = 2 * left > energy
         step *= math.sqrt(left / count) if is_normal else spread / math.sqrt(2)
-        step = step_value(step_code(max(step, finest_step(tensors.peak(sums)), 2.0**-120)))
+        # No sum is far above the root of their energy, so most steps need no look at the peak.
+        if step < finest_step(4 * math.sqrt(left)):
+            step = max(step, finest_step(tensors.peak(sums)))
+        step = step_value(step_code(max(step, 2.0**-120)))
         positions, integers = _round_sparse(sums, step, None if is_normal else seed + 2**32)
-        chosen = tensors.to_host(sums[tensors.beside(positions, sums)])
-        overlap = tensors.dot(chosen, levels := integers.astype(FLOAT32))
+        xp = tensors.namespace(sums)
+        levels = xp.asarray(integers, dtype=xp.float32)
+        overlap = tensors.dot(sums.take(xp.asarray(positions, dtype=xp.int64)), levels)
         gain = left / overlap if is_normal and overlap and step > spread / 4 else step
         energy = gain**2 * tensors.energy(levels)
-        return _Rounded(count, gain, energy, lambda: write_sparse(positions, integers, count))
+        return _Rounded(count, gain, energy, independent_writer(positions, integers, count))
 
     def _read(self, data: object, count: int) -> Array:
+        if add_unless_wrapped(narrow := np.zeros(count, np.int8), data):
+            return narrow
         return add_into(np.zeros(count, FLOAT32), data)
 
 
@@ -257,23 +279,24 @@ def noise_shares(model: Mapping[str, tuple[int, float]]) -> dict[str, float]:
     return {name: level / spread for name, spread in spreads.items()}
 
 
-def _without_outliers(x: Tensor, limit: float) -> tuple[Tensor, list[Any] | None]:
-    """Round the values beyond a limit coarsely. Return what that leaves, and their field."""
-    if (peak := tensors.peak(x)) <= limit:
-        return x, None
-    positions, _ = _round_sparse(x, 2 * limit, None)
-    where = tensors.beside(positions, x)
+def _take_outliers(x: Tensor, peak: float, limit: float) -> list[Any] | None:
+    """Round the values beyond a limit coarsely, and subtract that in place. Return their field."""
+    if peak <= limit:
+        return None
+    where, _ = _round_sparse(x, 2 * limit, None)
     code = step_code(max(limit / 2, finest_step(peak), 2.0**-120))
     step = np.float32(step_value(code))
     integers = np.rint(tensors.to_host(x[where]) / step)
-    rest = x * 1
-    rest[where] -= tensors.beside(integers * step, x)
-    return rest, [code, write_sparse(positions, integers.astype(np.int32), len(x))]
+    x[where] -= tensors.beside(integers * step, x)
+    return [code, write_sparse(tensors.to_host(where), integers.astype(np.int32), len(x))]
 
 
-def _round_sparse(x: Tensor, step: float, seed: int | None) -> tuple[Array, Array]:
-    kernels, operand = tensors.kernels_for(x)
-    segments = kernels.round_segments([operand], [float(np.float32(1 / step))], [seed], SEGMENT)
-    found = parallel.each(lambda segment: segment[1](), segments, len(x) * (len(x) > SEGMENT))
+def _round_sparse(x: Tensor, step: float, seed: int | None) -> tuple[Tensor, Tensor]:
+    """Return the non-zeros' positions and integers, wherever ``x`` is."""
+    (kernels, operand), factor = tensors.kernels_for(x), float(np.float32(1 / step))
+    if len(x) <= SEGMENT or not tensors.on_host(x):
+        return kernels.round_sparse(operand, factor, seed)
+    segments = kernels.round_segments([operand], [factor], [seed], SEGMENT)
+    found = parallel.each(lambda segment: segment[1](), segments, len(x))
     positions = [at + np.int64(i * SEGMENT) for i, (at, _) in enumerate(found)]
     return np.concatenate(positions), np.concatenate([integers for _, integers in found])

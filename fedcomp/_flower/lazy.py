@@ -15,7 +15,8 @@ class LazyArray(Array):
     """Behaves as the Array of ``compute()``, which gives a new ndarray each time.
 
     ``source`` is what the values come from, for fedcomp to use in their place: a live torch
-    tensor or a published one. Insert it by item assignment; ArrayRecord's constructor serialises.
+    tensor, a published one, or a reply's part in a running mean. Insert it by item assignment;
+    ArrayRecord's constructor serialises.
     """
 
     def __init__(

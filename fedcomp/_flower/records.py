@@ -18,6 +18,7 @@ from flwr.app import (
 from flwr.common.constant import ErrorCode
 
 from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import TensorSpec
 from fedcomp._sync.lattice import EXACT, LatticeTensor, Version
 from fedcomp._sync.messages import Task
 
@@ -142,6 +143,16 @@ def from_version(version: Version) -> ArrayRecord:
 
 def _own_values(held: LatticeTensor) -> tensors.Array:
     return held.values().copy() if held.lattice == EXACT else held.values()
+
+
+def to_array(x: tensors.Array) -> Array:
+    """Return ``Array(x)``, with a single copy that lets other threads run."""
+    header = tensors.npy_header(TensorSpec.of(x))
+    file = io.BytesIO(bytes(len(header) + x.nbytes))  # It gives up its bytes without copying them.
+    file.write(header)
+    with file.getbuffer() as buffer:
+        np.frombuffer(buffer, np.uint8, offset=len(header))[:] = tensors.patterns(x).view(np.uint8)
+    return Array(str(x.dtype), x.shape, NUMPY, file.getvalue())
 
 
 def to_record(arrays: Mapping[str, tensors.Array]) -> ArrayRecord:

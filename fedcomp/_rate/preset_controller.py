@@ -109,7 +109,7 @@ class PresetController(RateController):
             0 if self._is_rescaled else preset.rough_step,
             stretch=self._staleness ** (1 / 6),
             tensors={name: self._limits(name) for name in self._latest},
-            may_lag=not self._has_momentum,
+            may_lag=not (self._has_momentum or self._drawn),
             first_step=preset.first_step,
         )
         spread_limit = (
@@ -148,9 +148,10 @@ class PresetController(RateController):
 
     def _sketch_noise(self) -> float:
         """Start from a safe noise. Go above it on evidence of no harm, and below it on harm."""
-        safe, most, if_rescaled = (n * self._cohort for n in self._preset.noise_per_client)
-        most = min(if_rescaled if self._is_rescaled else most, self._preset.most_noise)
-        safe = min(safe, most)
+        each = self._preset.noise_per_client
+        limit = each.rescaled if self._is_rescaled else each.drawn if self._drawn else each.trained
+        most = min(limit * self._cohort, self._preset.most_noise)
+        safe = min(each.safe * self._cohort, most)
         if not self._weights:
             return most if self._drawn and self._preset.rough_step else safe
         sizes = [stats.values for stats, _ in self._weights]

@@ -17,6 +17,19 @@ class Shares(NamedTuple):
     down: float
 
 
+class NoisePerClient(NamedTuple):
+    """A sketched reply's noise over its update, for each client of the round.
+
+    It is ``safe`` where the stiffness is unknown. The others are its limits: from a trained start,
+    from a random one, and for a strategy that rescales the mean, which takes noise for curvature.
+    """
+
+    safe: float
+    trained: float
+    drawn: float
+    rescaled: float
+
+
 @dataclass(frozen=True)
 class Preset:
     """Limits on noise. Each is a pure number, so none depends on a model's size or scale."""
@@ -40,9 +53,7 @@ class Preset:
     # The first download's step in the same unit: for a random start if it differs, and otherwise.
     rough_step: float
     first_step: float
-    # A sketched reply's noise for each client of the round: where the stiffness is unknown, at
-    # most, and at most for a strategy that rescales the mean, which takes noise for curvature.
-    noise_per_client: tuple[float, float, float]
+    noise_per_client: NoisePerClient
     most_noise: float
     folds: bool
 
@@ -65,13 +76,13 @@ BALANCED = Preset(
     least_uplink_bits=0.5,
     drift=0.4,
     first_noise=2**-10,
-    trained=Shares(0.0025, 0.0055),
+    trained=Shares(0.002, 0.005),
     drawn=Shares(0.003, 0.012),
     balance=(0.9, 0.8),
     coarsest=0.4,
     rough_step=0,
     first_step=1 / 8,
-    noise_per_client=(0.15, 1.5, 0.12),
+    noise_per_client=NoisePerClient(safe=0.15, trained=0.4, drawn=0.6, rescaled=0.12),
     most_noise=2.5,
     folds=False,
 )
@@ -86,7 +97,7 @@ MAX = Preset(
     coarsest=3,
     rough_step=3.3,  # That leaves a fifth of the values non-zero.
     first_step=0.4,
-    noise_per_client=(0.6, 4, 0.47),
+    noise_per_client=NoisePerClient(safe=0.6, trained=1.5, drawn=4, rescaled=0.4),
     most_noise=40,
     folds=True,
 )

@@ -1,7 +1,7 @@
 """Steers both directions towards a total ratio that the user has asked for."""
 
 import statistics
-from collections.abc import Sequence
+from collections import deque
 
 from fedcomp._compressors.parts.normal_rounding import noise_at
 
@@ -35,11 +35,20 @@ class RatioController(RateController):
         self._downlink_bits = _DOWNLINK_SHARE * self._bits
         self._nominal = 0.0  # The bytes that downloads would have taken at their planned rates.
         self._rounds_seen = 0
+        # Over those rounds: the bytes allowed and spent, and the downloads after the first.
+        self._earned, self._spent, self._downloaded = 0.0, 0, 0
+        self._downloads: deque[int] = deque(maxlen=5)
 
     def observe(self, stats: RoundStats) -> None:
-        while self._rounds_seen < len(stats.traffic):
+        for done in stats.traffic[self._rounds_seen :]:
+            self._earned += (done.float32_up + done.float32_down) / self._ratio
+            self._spent += done.bytes_up + done.bytes_down
+            if self._rounds_seen:
+                self._downloaded += done.bytes_down
+                self._downloads.append(done.bytes_down)
             self._rounds_seen += 1
-            self._rebalance(stats.traffic[: self._rounds_seen])
+            if done.bytes_up:
+                self._rebalance(done)
 
     def plan(self) -> RatePlan:
         is_tight = _TOLERANCE * self._bits * (self._rounds or 100) < _FIRST_DOWNLOAD_BITS
@@ -48,14 +57,10 @@ class RatioController(RateController):
         bits = self._uplink_bits
         return RatePlan(uplink_at(bits, min_bytes=0), target, noise=noise_at(bits))
 
-    def _rebalance(self, done: Sequence[Traffic]) -> None:
+    def _rebalance(self, last: Traffic) -> None:
         """Set the rates of the next round from the rounds that are done."""
-        if not done[-1].bytes_up:
-            return
-        earned = sum(r.float32_up + r.float32_down for r in done) / self._ratio
-        debt = sum(r.bytes_up + r.bytes_down for r in done) - earned
-        usual = earned / len(done)
-        left = max(self._rounds - len(done), 1) if self._rounds else _HORIZON
+        debt, usual = self._spent - self._earned, self._earned / self._rounds_seen
+        left = max(self._rounds - self._rounds_seen, 1) if self._rounds else _HORIZON
 
         def share(rounds: int) -> float:
             """Return what a round may spend, in usual rounds, to clear the debt in so many."""
@@ -64,14 +69,14 @@ class RatioController(RateController):
         # Stale clients and changes of step make downloads dearer than their nominal rate. The
         # whole run's markup moves slowly; a faster loop would keep changing the steps.
         prior = _PRIOR_ROUNDS * _DOWNLINK_SHARE * usual
-        downloads = [r.bytes_down for r in done[1:]]
+        downloads = self._downloads
         self._nominal += usual * self._downlink_bits / self._bits if downloads else 0
-        markup = _bounded((sum(downloads) + prior) / (self._nominal + prior), 30)
+        markup = _bounded((self._downloaded + prior) / (self._nominal + prior), 30)
         self._downlink_bits = _DOWNLINK_SHARE * self._bits * share(max(left, _HORIZON)) / markup
         allowed = usual * share(left)
-        down = statistics.median_low(downloads[-5:]) if downloads else _DOWNLINK_SHARE * allowed
+        down = statistics.median_low(downloads) if downloads else _DOWNLINK_SHARE * allowed
         up = max(allowed - down, _LEAST_UPLINK_SHARE * allowed)
-        self._uplink_bits *= _bounded(up / done[-1].bytes_up, 3)
+        self._uplink_bits *= _bounded(up / last.bytes_up, 3)
         self._uplink_bits = min(max(self._uplink_bits, _LEAST_BITS), _MOST_BITS)
 
 

@@ -13,6 +13,7 @@ from .journal import Journal
 from .lineage import Lineage
 from .messages import LazyTensor
 from .uplink.guide import UplinkGuide
+from .uplink.mean import RunningMean
 from .uplink.reader import Upload
 from .uplink.reply import checked_tensors
 
@@ -50,7 +51,8 @@ class Broadcast:
     journal: Journal
     round_index: int
     terms: UplinkTerms | None
-    is_measured: bool = True
+    is_measured: bool
+    mean: RunningMean
     _downloads: dict[object, tuple[bytes, dict[str, int]]] = field(default_factory=dict, repr=False)
 
     def download(
@@ -70,7 +72,7 @@ class Broadcast:
         return data
 
     def read_upload(
-        self, data: bytes, node: int, format_version: int, asked: Compressor
+        self, data: bytes, node: int, format_version: int, asked: Compressor, weight: float | None
     ) -> tuple[dict[str, LazyTensor], int]:
         """Return an upload's tensors, and the newest format that its client reads.
 
@@ -85,7 +87,8 @@ class Broadcast:
         )
         self.journal.note_costs(lineage.name, "bytes_up", upload.costs)
         sampler = lineage.sampler if self.is_measured and not terms.is_private else None
-        found = checked_tensors(upload, sent, node, sampler, terms.norm_bound)
+        summand = self.mean.summand(weight)
+        found = checked_tensors(upload, sent, node, sampler, terms.norm_bound, summand)
         if fold:
             fold.note_reply(upload.weak_lines())
         lineage.note_upload(self.round_index, sent)

@@ -9,6 +9,7 @@ from fedcomp._arrays.tensors import Model
 from fedcomp._compressors.base import from_spec
 from fedcomp._compressors.context import EncodeContext, Slot
 from fedcomp._compressors.shared_norm import Proposal, SharedNorm
+from fedcomp._wire.envelope import TooLargeError
 from fedcomp._wire.fields import PayloadError
 from fedcomp._wire.versions import version_for
 
@@ -135,10 +136,13 @@ class ClientSession:
         limits = [cap, *(download.request.cap for download in self._downloads.values())]
         try:
             payloads, memories = caps.fit(write, min(filter(None, limits), default=None))
-        except caps.CapError as error:
+        except (caps.CapError, TooLargeError) as error:
             raise Refusal(str(error)) from error
         for key, memory in memories.items():
-            self._state.save(Shelf.MODELS, self._names[key], memory)
+            before = self._memories[key]
+            has_residuals = any(x for m in (memory, before) for x in m.residuals.values())
+            if has_residuals or memory.digest != before.digest:
+                self._state.save(Shelf.MODELS, self._names[key], memory)
         return payloads
 
     def _load(self, key: str, slot: int) -> Version:

@@ -1,6 +1,7 @@
 """What a client remembers between messages, and how that is written."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -12,12 +13,17 @@ from fedcomp._compressors.context import Slot
 from fedcomp._wire.envelope import Kind, open_envelope, seal
 from fedcomp._wire.fields import PayloadError, expect, reading
 from fedcomp._wire.versions import FIRST_VERSION, VERSION
+from fedcomp_kernels import parallel
 
-from . import log
+from . import log, state_container
 from .lattice import LatticeTensor, Version, digest_of, layout_of, read_lattice
 from .layout import read_layout, write_layout
+from .state_container import Buffer
 
 Residuals: TypeAlias = dict[Slot, Tensor]
+
+# From this many bytes of integers, copying them into an envelope would be slow.
+_LARGE = 2**23
 
 
 class Shelf(enum.Enum):
@@ -32,9 +38,9 @@ class Shelf(enum.Enum):
 class Storage(Protocol):
     """Where a client's bytes stay between messages. Any of them may be lost at any time."""
 
-    def read(self, shelf: Shelf, name: str) -> bytes | None: ...
+    def read(self, shelf: Shelf, name: str) -> Buffer | None: ...
 
-    def write(self, shelf: Shelf, name: str, data: bytes) -> None: ...
+    def write(self, shelf: Shelf, name: str, pieces: Sequence[Buffer]) -> None: ...
 
     def remove(self, shelf: Shelf, name: str) -> None: ...
 
@@ -81,30 +87,44 @@ class ClientState:
         self.storage.write(shelf, name, _write(memory, self.run_id))
 
 
-def _write(memory: Memory, run_id: int) -> bytes:
+def _write(memory: Memory, run_id: int) -> list[Buffer]:
+    distinct = {id(held): held for held in memory.version.values()}
+    is_large = sum(held.integers.nbytes for held in distinct.values()) >= _LARGE
     firsts: dict[int, int] = {}
     fields: list[Any] = []
     for position, held in enumerate(memory.version.values()):
+        integers = held.integers
+        stored = [integers.itemsize, len(integers), held.digest] if is_large else [integers]
         first = firsts.setdefault(id(held), position)
-        fields.append(first if first != position else [held.lattice.field, held.integers])
+        fields.append(first if first != position else [held.lattice.field, *stored])
     owed = []
     for nonce, residuals in memory.residuals.items():
         arrays = fetch({str(i): x for i, x in enumerate(residuals.values())}).values()
         if items := [[*slot, x] for slot, x in zip(residuals, arrays, strict=True) if x.any()]:
             owed.append([nonce, items])
     body = [run_id, write_layout(layout_of(memory.version), {}), fields, owed]
+    if is_large:
+        arrays_apart = [held.integers for held in distinct.values()]
+        return list(state_container.pieces(seal(Kind.STATE, body, VERSION), arrays_apart))
     # Wherever the first format will do, a client that is rolled back can still read its state.
     is_plain = not owed and all(held.lattice.in_first_format for held in memory.version.values())
-    return seal(Kind.STATE, body, FIRST_VERSION if is_plain else VERSION)
+    return [seal(Kind.STATE, body, FIRST_VERSION if is_plain else VERSION)]
 
 
-def _read(data: bytes, run_id: int) -> Memory:
-    envelope = open_envelope(data, Kind.STATE, 4)
+def _read(data: Buffer, run_id: int) -> Memory:
+    container = state_container.Reader(data)
+    envelope = open_envelope(container.envelope, Kind.STATE, 4)
     written_in, layout_field, fields, owed = envelope.body
     layout = read_layout(layout_field, {})
+    stored = [
+        (tensor_spec, item, item[1] if len(item) == 2 else container.next_array(*item[1:3]))
+        for tensor_spec, item in zip(layout.values(), fields, strict=True)
+        if not isinstance(item, int)
+    ]
+    own = iter(parallel.each(lambda found: _read_tensor(*found), stored, len(data)))
     held: list[LatticeTensor] = []
-    for tensor_spec, item in zip(layout.values(), fields, strict=True):
-        held.append(held[item] if isinstance(item, int) else _read_tensor(item, tensor_spec))
+    for item in fields:
+        held.append(held[item] if isinstance(item, int) else next(own))
     if envelope.version == FIRST_VERSION:
         owed = [[nonce, list(map(_migrated, items))] for nonce, items in owed]
     residuals = {
@@ -115,9 +135,12 @@ def _read(data: bytes, run_id: int) -> Memory:
     return Memory(dict(zip(layout, held, strict=True)), residuals if written_in == run_id else {})
 
 
-def _read_tensor(item: list[Any], tensor_spec: TensorSpec) -> LatticeTensor:
-    integers = expect(item[1], np.ndarray, "the integers")
-    return LatticeTensor(tensor_spec, read_lattice(item[0], tensor_spec), integers)
+def _read_tensor(tensor_spec: TensorSpec, item: list[Any], integers: object) -> LatticeTensor:
+    lattice = read_lattice(item[0], tensor_spec)
+    held = LatticeTensor(tensor_spec, lattice, expect(integers, np.ndarray, "the integers"))
+    if item[3:] not in ([], [held.digest]):
+        raise PayloadError("a tensor's integers are damaged")
+    return held
 
 
 def _migrated(residual: list[Any]) -> list[Any]:

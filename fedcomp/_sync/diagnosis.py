@@ -20,6 +20,7 @@ from .tensor_roles import Role
 
 _MOST_ROWS = 200_000
 _NAMES_SHOWN = 5
+_GAP_SAMPLE = 2**13
 # Noise is harmful at these multiples of the undone shares, up and down, that ``max`` allows,
 _HARMFUL, _HARMFUL_GAP = 3, 10
 # or if a forced rate adds this share of a tensor's variance in a round (a preset, all of it), or
@@ -77,8 +78,9 @@ class Diagnosis:
             elif found and role is not Role.EXACT:
                 role = Role.FROZEN
             rows[name] = TensorRound(role, noise, share, _gap(sent, name))
+        is_new = record not in self.rounds.get(round_index, ())  # Groups share a record's name.
         self._keep(record, round_index, rows)
-        for name, (_, stats) in found.items():
+        for name, (_, stats) in found.items() if is_new else ():
             is_harmful = _is_harmful(
                 stats, costs[name], name in drawn, bool(self._config.forcing_options)
             )
@@ -87,7 +89,7 @@ class Diagnosis:
         self._warn(record)
 
     def _keep(self, record: str, round_index: int, rows: dict[str, TensorRound]) -> None:
-        latest = max(self.rounds, default=round_index)
+        latest = next(reversed(self.rounds), round_index)
         if latest < round_index and latest % self._pace:
             self._rows -= sum(map(len, self.rounds.pop(latest).values()))
         self._rows += len(rows) - len(self.rounds[round_index].get(record, ()))
@@ -127,8 +129,9 @@ def _is_harmful(stats: UpdateStats, cost: NoiseCost, is_drawn: bool, is_forced: 
 
 def _gap(sent: Publication, name: str) -> float:
     x, held = sent.exact[name], sent.version[name]
-    if not tensors.can_round(x) or (held.lattice == EXACT and tensors.identical(held.values(), x)):
+    if held.lattice == EXACT and (not tensors.can_round(x) or tensors.identical(held.values(), x)):
         return 0
-    exact, published = (y.reshape(-1)[:: stride_for([x])].astype(float) for y in (x, held.values()))
+    stride = stride_for([x], _GAP_SAMPLE)
+    exact, published = x.reshape(-1)[::stride].astype(float), held.sample(stride).astype(float)
     norm = float(np.linalg.norm(exact))
     return float(np.linalg.norm(published - exact)) / norm if 0 < norm < math.inf else 0

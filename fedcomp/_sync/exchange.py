@@ -240,8 +240,14 @@ class Exchange:
         unpacked, first = {}, self._first_reply or reply
         for sent, key in answers.items():
             data, node, asked = reply.payloads[key], self.instruction.node, self._asked[sent]
-            found = self.broadcasts[sent].read_upload(data, node, self._format_version, asked)
-            unpacked[self._held_keys.get(sent, key)], self._node.reads = found
+            found = self.broadcasts[sent].read_upload(
+                data, node, self._format_version, asked, first.weight
+            )
+            tensors, self._node.reads = found
+            unpacked[self._held_keys.get(sent, key)] = {
+                name: x._replace(decode=self._ledger.timing()(x.decode))
+                for name, x in tensors.items()
+            }
         found_specs = [(n, x.tensor_spec) for found in unpacked.values() for n, x in found.items()]
         shapes, plain = [(n, t.shape) for n, t in found_specs], first.records.values()
         self._add(

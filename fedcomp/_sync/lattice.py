@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -78,20 +78,18 @@ class Uniform(Lattice):
         self.field = field or ([_SCALED, code, *write_scales(scales)] if scales else code)
 
     def integers(self, x: Array) -> Array:
-        integers = np.empty(x.size, np.int32)
-        for where, steps in self.in_steps(x):
-            integers[where] = np.rint(steps, out=steps)
-        return integers
-
-    def in_steps(self, x: Array) -> Iterator[tuple[slice, Array]]:
-        """Yield runs of the flat tensor, as numbers of steps."""
-        flat = (self.scales.divide(tensors.widen(x)) if self.scales else x).reshape(-1)
+        flat, integers = self.evened(x), np.empty(x.size, np.int32)
         for start in range(0, len(flat), _CHUNK):
             with np.errstate(over="ignore", invalid="ignore"):
                 scaled = tensors.cast(flat[start : start + _CHUNK], FLOAT32) / np.float32(self.step)
             # Only a prediction from very different values can be out of range, or NaN.
             np.fmin(np.fmax(scaled, -(2.0**30), out=scaled), 2.0**30, out=scaled)
-            yield slice(start, start + _CHUNK), scaled
+            integers[start : start + _CHUNK] = np.rint(scaled, out=scaled)
+        return integers
+
+    def evened(self, x: Array) -> Array:
+        """Return the flat tensor, divided by any scales."""
+        return np.asarray(self.scales.divide(tensors.widen(x)) if self.scales else x).reshape(-1)
 
     def values(self, integers: Array, dtype: DType) -> Array:
         with np.errstate(over="ignore"):
@@ -190,6 +188,21 @@ class LatticeTensor:
     def values(self) -> Array:
         dtype, shape = self.tensor_spec
         return self.lattice.values(self.integers, dtype).reshape(shape)
+
+    def sample(self, stride: int) -> Array:
+        """Return every ``stride``-th of the flat values."""
+        if self.plain_step:
+            return self.lattice.values(self.integers[::stride], self.tensor_spec.dtype)
+        return self.values().reshape(-1)[::stride]
+
+    def moved(self, lattice: Lattice, add: Callable[[Array], bool]) -> "LatticeTensor":
+        """Return this on a lattice, after ``add`` has changed a copy of the integers.
+
+        That says whether the sums fit their type. Most fit the narrow one, which saves passes.
+        """
+        if lattice != self.lattice or lattice == EXACT or not add(integers := self.integers.copy()):
+            add(integers := self.predict(lattice))
+        return LatticeTensor(self.tensor_spec, lattice, integers)
 
     def predict(self, lattice: Lattice) -> Array:
         """Return a fresh, wide copy of the integers, rescaled if the lattice is another."""

@@ -1,5 +1,10 @@
 """Keeps a run's traffic by round, and logs it."""
 
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
 from fedcomp._formatting import format_bytes
 from fedcomp._rate.traffic import RunTraffic
 
@@ -8,10 +13,11 @@ from .journal import Journal
 
 
 class Ledger:
-    """The bytes so far, and the journal that says where they went."""
+    """The bytes so far, the journal that says where they went, and the ``seconds`` by round."""
 
     def __init__(self) -> None:
         self.traffic, self.journal = RunTraffic(), Journal()
+        self.seconds: dict[int, float] = defaultdict(float)
         self._unlogged = False
 
     @property
@@ -23,6 +29,15 @@ class Ledger:
         for tally in self.traffic, self.traffic.rounds[round_index], self.journal.client(node):
             for name, amount in amounts.items():
                 setattr(tally, name, getattr(tally, name) + amount)
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        """Count what is done within as fedcomp's time on the server."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[self.round_index] += time.perf_counter() - start
 
     def log_round(self) -> None:
         """Log the current round's figures, if anything has moved since the last line."""

@@ -21,7 +21,10 @@ from .folding.state import Folding
 from .rebase import rebase_model
 from .tensor_roles import Role
 from .uplink.guide import Protection
-from .uplink.sampler import UpdateSampler
+from .uplink.sampler import MOST_VALUES, UpdateSampler
+
+# The bytes that are kept for each value that is measured, and for each tensor.
+_STATISTICS, _BOOKKEEPING = 24, 4096
 
 
 class Lineage:
@@ -38,7 +41,13 @@ class Lineage:
     """
 
     def __init__(
-        self, key: str, slot: int, config: Config, planned_rounds: int | None, diagnosis: Diagnosis
+        self,
+        key: str,
+        slot: int,
+        config: Config,
+        planned_rounds: int | None,
+        diagnosis: Diagnosis,
+        norms: NormHistory,
     ) -> None:
         self.key, self.slot, self.name = key, slot, f"{key} (model {slot + 1})" if slot else key
         self._config, self._diagnosis = config, diagnosis
@@ -47,7 +56,7 @@ class Lineage:
         )
         self.controller = config.controller(planned_rounds)
         self.sampler = UpdateSampler(checks_mean=not config.requirements.known_aggregation)
-        self.norms, self.meter, self.folding = NormHistory(), NoiseMeter(), Folding()
+        self.norms, self.meter, self.folding = norms, NoiseMeter(), Folding()
         self.latest: dict[str, tuple[Role, UpdateStats]] = {}
         self.costs: dict[str, NoiseCost] = {}
         # What the controller has not been told yet.
@@ -59,9 +68,11 @@ class Lineage:
         # The round and the version that clients were last asked to train.
         self._training: tuple[int, Publication] | None = None
         # The model as the strategy gave it, and whether the last one was trained without uploads.
-        self._given: Mapping[str, Array] = {}
+        self.given: Mapping[str, Array] = {}
         self._awaits_uploads = False
         self._first_round, self._is_past_first_training = math.inf, False
+        # A model that is told from the first one only later has been trained, however it looks.
+        self._is_first, self._serves_a_group = not slot, False
 
     def inherit(self, other: "Lineage") -> None:
         """Start from what replies have shown of a lineage that had this model among its own."""
@@ -69,6 +80,21 @@ class Lineage:
             (other.publisher.replied, other.controller, other.meter)
         )
         self.drawn = other.drawn
+
+    def serve_a_group(self, parent: "Lineage | None", *, is_first: bool) -> None:
+        """Be one of many, and go on from the last version of any ``parent``."""
+        self._is_first, self._serves_a_group = is_first, True
+        self.publisher.least_history = 0
+        if parent and parent.publisher.last:
+            self.inherit(parent)
+            self.publisher.go_on_from(parent.publisher)
+            self.latest, self.costs, self.given = {**parent.latest}, {**parent.costs}, parent.given
+
+    @staticmethod
+    def most_bytes(model: Mapping[str, Array]) -> int:
+        """Bound a group's memory: the exact model, the published one, history and statistics."""
+        size, values = sum(x.nbytes for x in model.values()), sum(x.size for x in model.values())
+        return 3 * size + _STATISTICS * min(values, MOST_VALUES) + _BOOKKEEPING * (len(model) + 4)
 
     def note_download(self, download: DownloadStats) -> None:
         self._downloads.append(download)
@@ -109,13 +135,14 @@ class Lineage:
         self, model: Mapping[str, Array], cohort: int, finished: Sequence[Traffic]
     ) -> RatePlan:
         """Return the rates for a batch of messages, of which ``cohort`` are for training."""
-        self.close_round(model)
+        # A group's next model may owe anything to the replies of other groups.
+        self.close_round({} if self._serves_a_group else model)
         self._first_round = min(self._first_round, len(finished))
         self._is_past_first_training = not cohort or len(finished) > self._first_round
-        if not self.publisher.last and not self.slot:
+        if not self.publisher.last and self._is_first:
             floats = {name: x for name, x in model.items() if not tensor_roles.must_be_exact(x)}
             self.drawn = frozenset(random_start.untrained(floats))
-            if self._config.may_fold:
+            if self._config.may_fold and not self._serves_a_group:
                 self.folding.offer(model, self.drawn - self._config.exact_names(self.key, model))
         measured = self._stats, self._downloads, finished, self.costs
         self.controller.observe(RoundStats(cohort, *measured, self.drawn, self.folding.candidates))
@@ -136,31 +163,21 @@ class Lineage:
         self.sampler.note_adoption(model, adopted)
         return adopted
 
-    def publish(
-        self, model: Mapping[str, Array], plan: RatePlan, *, is_one_of_many: bool
-    ) -> Publication:
+    def publish(self, model: Mapping[str, Array], plan: RatePlan) -> Publication:
         last = self.publisher.last
         # A model that comes back unchanged, such as a teacher, is frozen as a whole.
         again = self.publisher.is_rough and self._is_past_first_training
-        if last and not again and same_model(model, self._given):
+        if last and not again and same_model(model, self.given):
             return last
-        self._given = model
+        self.given = model
         # Replies that bypass fedcomp, as under stock SecAgg+, still have the rounding in them.
-        if last and self._awaits_uploads and not is_one_of_many:
+        if last and self._awaits_uploads:
             model = rebase_model(model, last.version, last.exact)
         self._awaits_uploads = False
         exact = self._config.exact_names(self.key, model)
-        # A model that is told from the first one only later has been trained, however it looks.
-        target = (
-            replace(plan.downlink, rough_step=0, first_step=None) if self.slot else plan.downlink
-        )
-        if is_one_of_many:
-            self.folding.stop()
+        target = plan.downlink
+        if not self._is_first:
+            target = replace(target, rough_step=0, first_step=None)
         return self.publisher.publish(
-            model,
-            target,
-            exact=exact,
-            per_client_models=is_one_of_many,
-            adopted=self.folding.claim(model),
-            again=again,
+            model, target, exact=exact, adopted=self.folding.claim(model), again=again
         )

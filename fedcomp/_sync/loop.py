@@ -12,8 +12,8 @@ from .server import ServerSession
 _Result = TypeVar("_Result")
 _Result_co = TypeVar("_Result_co", covariant=True)
 
-# Polling slows as a wait goes on, down to the pace of Flower's own.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
+# Polling slows as a wait goes on, but adds no more than this share to it.
+_SHORTEST_PAUSE, _SHARE_OF_THE_WAIT = 0.05, 1 / 50
 
 
 class Transport(Protocol[_Result_co]):
@@ -28,7 +28,7 @@ class Transport(Protocol[_Result_co]):
         """Give the replies that have come for these exchanges' latest attempts, without waiting."""
 
     def wait(self, seconds: float) -> None:
-        """Pause for this long, or until a reply comes."""
+        """Pause for at most this long."""
 
     def deliver(self, exchange: Exchange, outcome: Done | Failed) -> _Result_co:
         """Return an outcome as the app should see it."""
@@ -77,7 +77,7 @@ class ExchangeLoop(Generic[_Result]):
                         started = time.monotonic()
                         continue
                 if before == [(exchange.phase, exchange.attempts) for exchange in exchanges]:
-                    pause = min(_SHORTEST_PAUSE + waited / 4, _LONGEST_PAUSE)
+                    pause = max(_SHORTEST_PAUSE, _SHARE_OF_THE_WAIT * waited)
                     self._transport.wait(pause if timeout is None else min(pause, timeout - waited))
         finally:
             with self.lock:
@@ -95,7 +95,8 @@ class ExchangeLoop(Generic[_Result]):
         results, again = {}, []
         for exchange, reply in self._transport.receive(_in_flight(exchanges)):
             self._session.note_answer()
-            outcome = exchange.step(reply)
+            with self._session.ledger.timing():
+                outcome = exchange.step(reply)
             if outcome is Pending.RESEND:
                 again.append(exchange)
             elif not isinstance(outcome, Pending):
@@ -119,7 +120,8 @@ class ExchangeLoop(Generic[_Result]):
 
     def _send(self, exchanges: Sequence[Exchange]) -> list[Exchange]:
         """Send each exchange's next attempt, and return those that were not taken."""
-        attempts = [(exchange, exchange.next_attempt()) for exchange in exchanges]
+        with self._session.ledger.timing():
+            attempts = [(exchange, exchange.next_attempt()) for exchange in exchanges]
         sent = self._transport.send(attempts) if attempts else []
         return [exchange for exchange, is_sent in zip(exchanges, sent, strict=True) if not is_sent]
 

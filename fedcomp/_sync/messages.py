@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fedcomp._arrays.tensors import Array, Shape, TensorSpec, npy_bytes
 
+from .uplink.mean import Summand
+
 
 class Task(enum.Enum):
     """What a message asks of a client. Only the first two have their arrays compressed."""
@@ -73,12 +75,16 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class Reply:
-    """A client's answer: its packed records and its other ones, or else a miss."""
+    """A client's answer: its packed records and its other ones, or else a miss.
+
+    ``weight`` is what it will count for in the strategy's mean, if that is known.
+    """
 
     payloads: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     records: Mapping[str, Record] = field(default_factory=dict)
     miss: bytes | None = None
     source: Any = field(default=None, repr=False)
+    weight: float | None = None
 
 
 @dataclass(frozen=True)
@@ -103,10 +109,14 @@ class ErrorReply:
 
 
 class LazyTensor(NamedTuple):
-    """A tensor that has been checked, and is decoded afresh whenever it is read."""
+    """A tensor that has been checked, and is decoded afresh whenever it is read.
+
+    With a ``summand``, it is in a running mean too.
+    """
 
     tensor_spec: TensorSpec
     decode: Callable[[], Array]
+    summand: Summand | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ def keep(state: ClientState, channel: str, nonce: int, arrays: Model) -> None:
     """This takes the place of any reply that a round cut short has left behind."""
     version = {name: LatticeTensor.nearest(x, EXACT) for name, x in fetch(arrays).items()}
     state.save(Shelf.PENDING_REPLIES, channel, Memory(version))
-    state.storage.write(Shelf.PENDING_NONCES, channel, str(nonce).encode())
+    state.storage.write(Shelf.PENDING_NONCES, channel, [str(nonce).encode()])
 
 
 def recall(state: ClientState, channel: str, nonce: int) -> Version:

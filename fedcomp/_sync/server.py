@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from fedcomp._arrays.tensors import Array
+from fedcomp._arrays.tensors import Array, TensorSpec, digest
 from fedcomp._compressors.summable.maxnorm import max_norm_methods
 from fedcomp._rate.controller import RatePlan
 from fedcomp._rate.ratio import explain_miss
@@ -13,19 +13,20 @@ from fedcomp._wire.envelope import fingerprint
 from fedcomp._wire.versions import FIRST_VERSION
 
 from . import log
-from .agreement import NormAgreement
+from .agreement import NormAgreement, NormHistory
 from .broadcast import Broadcast
 from .channel import Channel
 from .config import Config, Requirements, matches
 from .diagnosis import Diagnosis
 from .downlink.publication import Publication
-from .downlink.publisher import same_model
 from .exchange import Exchange
+from .groups import Group
 from .ledger import Ledger
 from .lineage import Lineage
 from .messages import Done, Failed, Instruction, Record, Task
 from .nodes import Nodes
 from .terms import uplink_terms
+from .uplink.mean import RunningMean
 
 # For a run that does not say when it ends.
 _ROUNDS_TO_CHECK_RATIO = 30, 100, 1000
@@ -104,7 +105,9 @@ class ServerSession:
         self._batches += 1
         exchanges = []
         repeats: Counter[int] = Counter()
-        for instruction, mine in zip(instructions, self._broadcasts(instructions), strict=True):
+        with self.ledger.timing():
+            broadcasts = self._broadcasts(instructions)
+        for instruction, mine in zip(instructions, broadcasts, strict=True):
             repeats[instruction.node] += 1
             digests = [broadcast.publication.digest for broadcast in mine.values()]
             unique = fingerprint(self._batches, repeats[instruction.node], *digests)
@@ -118,7 +121,8 @@ class ServerSession:
 
         After a folded round, these are what clients will decode. Otherwise there are none.
         """
-        return next((x.adopt(model) for x in self._lineages() if x.folding.is_open), {})
+        with self.ledger.timing():
+            return next((x.adopt(model) for x in self._lineages() if x.folding.is_open), {})
 
     @property
     def is_folding(self) -> bool:
@@ -186,9 +190,8 @@ class ServerSession:
 
     def _channel(self, key: str) -> Channel:
         if (name := self._channel_of(key)) not in self._channels:
-            self._channels[name] = Channel(
-                lambda slot: Lineage(name, slot, self.config, self._planned_rounds, self.diagnosis)
-            )
+            shared = self.config, self._planned_rounds, self.diagnosis, NormHistory()
+            self._channels[name] = Channel(lambda slot: Lineage(name, slot, *shared))
         return self._channels[name]
 
     def _broadcasts(self, instructions: Sequence[Instruction]) -> list[dict[str, Broadcast]]:
@@ -213,7 +216,13 @@ class ServerSession:
                 if asked.task is Task.TRAIN:
                     lineage.note_training(index, publication)
                 shared[identity] = Broadcast(
-                    lineage, publication, journal, index, terms, not config.is_lossless
+                    lineage,
+                    publication,
+                    journal,
+                    index,
+                    terms,
+                    not config.is_lossless,
+                    RunningMean(publication.exact),
                 )
                 uplink = terms.uplink if terms else None
                 if terms and terms.guide.dense:
@@ -231,27 +240,29 @@ class ServerSession:
         ]
 
     def _publish(self, instructions: Sequence[Instruction]) -> dict[tuple[str, Record], _Published]:
-        by_key: dict[str, dict[Record, None]] = defaultdict(dict)
+        by_key: dict[str, dict[Record, list[Instruction]]] = defaultdict(lambda: defaultdict(list))
         for instruction in instructions if self.config.preset != "off" else ():
             for key, record in instruction.records.items():
                 if record.arrays and instruction.task is not Task.OTHER:
-                    by_key[key][record] = None
-        cohort = sum(instruction.task is Task.TRAIN for instruction in instructions)
+                    by_key[key][record].append(instruction)
         published: dict[tuple[str, Record], _Published] = {}
+        finished = self.ledger.traffic.rounds[:-1]
         for key, records in by_key.items():
-            channel, groups = self._channel(key), _equal_models(list(records))
-            models = [group[0].arrays or {} for group in groups]
-            self._note_matches([self._channel_of(key), *models[0]])
-            lineage, is_shared = (
-                (channel.lineages[0], True) if models[1:] else channel.lineage_for(models[0])
-            )
-            self._check_folding(lineage, instructions)
-            plan = lineage.plan(models[0], cohort, self.ledger.traffic.rounds[:-1])
-            for group, model in zip(groups, models, strict=True):
-                found = _Published(
-                    lineage, lineage.publish(model, plan, is_one_of_many=is_shared), plan
-                )
-                published |= {(key, record): found for record in group}
+            equal = _equal_models(list(records))
+            served = [[x for record in alike for x in records[record]] for alike in equal]
+            groups = [
+                Group(alike[0].arrays or {}, [x.node for x in theirs])
+                for alike, theirs in zip(equal, served, strict=True)
+            ]
+            self._note_matches([self._channel_of(key), *groups[0].model])
+            lineages = self._channel(key).lineages_for(groups)
+            for alike, theirs, (model, _), lineage in zip(
+                equal, served, groups, lineages, strict=True
+            ):
+                self._check_folding(lineage, instructions)
+                plan = lineage.plan(model, sum(x.task is Task.TRAIN for x in theirs), finished)
+                found = _Published(lineage, lineage.publish(model, plan), plan)
+                published |= {(key, record): found for record in alike}
         return published
 
     def _note_matches(self, names: Sequence[str]) -> None:
@@ -275,11 +286,11 @@ class ServerSession:
 
 
 def _equal_models(records: Sequence[Record]) -> list[list[Record]]:
-    """Group neighbours with equal arrays. The legacy API makes a new record for each client."""
-    groups: list[list[Record]] = []
+    """Group records with equal arrays. The legacy API makes a new record for each client."""
+    if len(records) == 1:
+        return [list(records)]
+    groups: dict[object, list[Record]] = defaultdict(list)
     for record in records:
-        if groups and same_model(record.arrays or {}, groups[-1][0].arrays or {}):
-            groups[-1].append(record)
-        else:
-            groups.append([record])
-    return groups
+        arrays = (record.arrays or {}).items()
+        groups[tuple((name, TensorSpec.of(x), digest(x)) for name, x in arrays)].append(record)
+    return list(groups.values())

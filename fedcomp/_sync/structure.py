@@ -1,6 +1,7 @@
 """Finds relations between a tensor's entries that rounding each one by itself would break."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,6 +14,7 @@ _SURPRISE = 40
 _LEAST_SHARE = 1 / 32
 # A vector has one if this many aligned groups of 8 values in a row are positive.
 _RUN_OF_GROUPS = 7
+_FIRST_FEW = 16
 
 
 def is_symmetric(x: Array) -> bool:
@@ -42,7 +44,7 @@ def symmetric_names(model: Model) -> set[str]:
 
 def is_distribution(x: Array) -> bool:
     """Whether it holds probabilities, which add up to 1 along an axis or as a whole."""
-    if x.min() < 0 or x.max() > 1:
+    if x.reshape(-1)[:_FIRST_FEW].min() < 0 or x.min() < 0 or x.max() > 1:
         return False
     wide, tolerance = tensors.widen(x), _tolerance(x.dtype)
     totals = (wide.sum(axis, dtype=float) for axis in (None, *range(x.ndim)))
@@ -50,24 +52,36 @@ def is_distribution(x: Array) -> bool:
     return any(t.any() and ((abs(t - 1) <= tolerance) | (t == 0)).all() for t in totals)
 
 
-def has_positive_part(x: Array) -> bool:
-    """Whether a stretch, or some rows or columns, are positive, as variances among means are."""
-    return bool(names_with_positive_part({"": x}))
+def has_positive_part(x: Array, positives: Sequence[Array]) -> bool:
+    """Whether a stretch, or some rows or columns, are positive, as variances among means are.
+
+    ``positives`` has the count of positive entries in each row and each column.
+    """
+    if lines.is_vector(x.shape):
+        return bool(names_with_positive_part({"": x}))
+    lengths = lines.matrix_shape(x.shape)
+    counts = [np.count_nonzero(c == n) for c, n in zip(positives[::-1], lengths, strict=True)]
+    return _is_beyond_chance(np.array(counts), x.shape)
 
 
 def names_with_positive_part(model: Model) -> set[str]:
     """Ask :func:`has_positive_part` of each tensor. Only two counts of each leave a GPU."""
-    counts = batches.fetch({name: _positive_counts(x) for name, x in model.items()})
-    return {name for name, x in model.items() if _is_beyond_chance(counts[name], tuple(x.shape))}
+    names = set(model)
+    for depth in _FIRST_FEW, None:  # The start of each line rules most matrices out.
+        counts = batches.fetch({name: _positive_counts(model[name], depth) for name in names})
+        names = {
+            name for name in names if _is_beyond_chance(counts[name], tuple(model[name].shape))
+        }
+    return names
 
 
-def _positive_counts(x: Tensor) -> Tensor:
+def _positive_counts(x: Tensor, depth: int | None) -> Tensor:
     """Count a matrix's positive columns and rows, or the starts of a vector's positive runs."""
-    xp, is_positive = tensors.namespace(x), x > 0
+    xp = tensors.namespace(x)
     if not lines.is_vector(tuple(x.shape)):
-        matrix = is_positive.reshape(lines.matrix_shape(tuple(x.shape)))
-        return xp.stack([matrix.all(axis).sum() for axis in (0, 1)])
-    groups = is_positive.reshape(-1)
+        matrix = x.reshape(lines.matrix_shape(tuple(x.shape)))
+        return xp.stack([(matrix[:depth] > 0).all(0).sum(), (matrix[:, :depth] > 0).all(1).sum()])
+    groups = x.reshape(-1) > 0
     for _ in range(3):  # Pairs, fours, eights.
         groups = groups[:-1:2] & groups[1::2]
     for _ in range(_RUN_OF_GROUPS - 1):

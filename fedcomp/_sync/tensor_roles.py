@@ -28,7 +28,7 @@ _FIRST_FEW = 64
 # A tensor has been replaced if its change has this share of the energy of its new values' spread.
 _REPLACED = 1 / 2
 _SPARSE_SHARE = 1e-3
-_SAMPLE = 2**18
+_SAMPLE = 2**15
 
 
 class Role(enum.Enum):
@@ -78,7 +78,8 @@ class Content:
 
 def content_of(x: Array, earlier: LineScales | None = None) -> Content:
     """Look at a whole tensor. Its ``earlier`` scales are kept if they still fit."""
-    if must_be_exact(x):
+    stats = tensors.magnitude_stats(x) if tensors.is_float(x.dtype) and x.size > 1 else None
+    if not stats or not tensors.in_lossy_range(stats.peak):
         return Content(Role.EXACT)
     if is_whole(x) or has_two_values(x):
         return Content(Role.DISCRETE)
@@ -87,25 +88,27 @@ def content_of(x: Array, earlier: LineScales | None = None) -> Content:
     x = tensors.widen(x)
     sums = value_scales.line_sums(x)
     offset_bits = math.log2(max(value_scales.offsets(*axis).max() for axis in sums))
-    mixed = Content(Role.MIXED, None, mean_magnitude(x), tensors.peak(x), offset_bits)
-    if x.min() >= 0 or x.max() <= 0:
+    mixed = Content(Role.MIXED, None, stats.mass / x.size, stats.peak, offset_bits)
+    positives, non_zeros = sums[0][4:].sum(axis=1)
+    if positives in (0, non_zeros):
         return replace(mixed, role=Role.ONE_SIGNED)
     centred = value_scales.without_few_offsets(x, sums) if offset_bits else x
-    if centred is None or structure.has_positive_part(x):
+    if centred is None or structure.has_positive_part(x, [axis[4] for axis in sums]):
         return mixed
     sums = value_scales.line_sums(centred) if offset_bits else sums
     scales = value_scales.even_scales(centred, sums, earlier)
     even = scales.divide(centred) if scales else centred
-    sample = even.reshape(-1)[:: stride_for([x], _SAMPLE)]
-    if not tensors.can_round(even) or value_scales.is_mixed(np.abs(sample[sample != 0])):
+    sample = even.reshape(-1)[:: stride_for([x], _SAMPLE)].copy()
+    peak = stats.peak if even is x else tensors.peak(even)
+    if not tensors.in_lossy_range(peak) or value_scales.is_mixed(np.abs(sample[sample != 0])):
         return mixed
-    zeros = x.size - int(np.count_nonzero(x))
+    zeros = x.size - int(non_zeros)
     is_sparse = zeros >= _SPARSE_SHARE * x.size
     entries = sample[sample != 0] if is_sparse and sample.any() else sample
     magnitude = float(np.abs(entries - entries.mean(dtype=float)).mean()) or mean_magnitude(even)
     role = Role.UNEVEN if scales else Role.SPARSE if is_sparse else Role.WEIGHT
     role = Role.SHORT if is_short(x.shape) and not scales else role
-    peak = tensors.peak((scales.divide(x) if scales else x) if offset_bits else even)
+    peak = tensors.peak(scales.divide(x) if scales else x) if offset_bits else peak
     return Content(role, scales, magnitude, peak, offset_bits, is_sparse, zeros > 0)
 
 

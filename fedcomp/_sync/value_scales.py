@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedcomp._arrays import lines
+from fedcomp._arrays import backend, lines
 from fedcomp._arrays.lines import LineScales
 from fedcomp._arrays.tensors import Array, Shape
 
@@ -19,25 +19,17 @@ _SMALL_SHARES = {2**-4: 0.25, 2**-8: 0.03, 2**-12: 0.004}
 
 
 def line_sums(x: Array) -> list[Array]:
-    """Return four sums for each row, and unless it is a vector for each column.
+    """Return six sums for each row, and unless it is a vector for each column.
 
-    They are the count of non-zeros, at least 1, and the sums of magnitudes, values and squares.
+    They are the count of non-zeros, but at least 1; the sums of magnitudes, values and squares; and
+    the true counts of positive values and of non-zeros.
     """
-    flat, is_vector = x.reshape(-1), lines.is_vector(x.shape)
-    by_row, by_column = [], np.zeros((4, lines.matrix_shape(x.shape)[1]))
-    for where, shape in lines.blocks(x.shape, 2**15):
-        block = flat[where].reshape(shape).astype(float)
-        terms = (block != 0).astype(float), np.abs(block), block, block * block
-        by_row.append([term.sum(axis=1) for term in terms])
-        if not is_vector:
-            by_column += [term.sum(axis=0) for term in terms]
-    found = [np.concatenate(by_row, axis=1), *([] if is_vector else [by_column])]
-    for sums in found:
-        np.maximum(sums[0], 1, out=sums[0])
-    return found
+    rows, columns = backend.cpu().line_sums(x.reshape(-1), lines.matrix_shape(x.shape)[1])
+    found = [rows] if lines.is_vector(x.shape) else [rows, columns]
+    return [np.vstack([np.maximum(sums[0], 1), sums[1:], sums[0]]) for sums in found]
 
 
-def offsets(counts: Array, _: Array, totals: Array, squares: Array) -> Array:
+def offsets(counts: Array, _: Array, totals: Array, squares: Array, *others: Array) -> Array:
     """Return each line's magnitude over its spread, or 1 if it is not far from zero."""
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = np.sqrt(squares / np.maximum(squares - totals**2 / counts, 2.0**-100 * squares))
@@ -55,7 +47,7 @@ def without_few_offsets(x: Array, sums: list[Array]) -> Array | None:
     axes = [axis for axis, found in enumerate(ratios) if found.max() > 1]
     if lines.is_vector(x.shape) or len(axes) != 1:
         return None
-    (counts, _, totals, squares), is_far = sums[axes[0]], ratios[axes[0]] > 1
+    (counts, _, totals, squares, *_), is_far = sums[axes[0]], ratios[axes[0]] > 1
     is_minor = is_far.mean() < _FEW_LINES and squares[is_far].sum() < squares.sum() / 2
     if (
         not is_minor

@@ -1,5 +1,6 @@
 """The table of entropy coders. A coded segment's first byte says which one wrote it."""
 
+import functools
 from typing import Any, Protocol
 
 from .fields import PayloadError
@@ -14,10 +15,19 @@ class Coder(Protocol):
 
 
 def coder_of(segment: bytes) -> Coder:
-    from fedcomp_kernels.coders import matrixcoder, rangecoder, tablecoder
+    return _coder_marked(segment[:1])
 
-    marked: dict[bytes, Coder] = {tablecoder.MARK: tablecoder, matrixcoder.MARK: matrixcoder}
-    if (mark := segment[:1]) < _FIRST_MARK:
+
+@functools.cache
+def _coder_marked(mark: bytes) -> Coder:
+    from fedcomp_kernels.coders import matrixcoder, rangecoder, ricecoder, tablecoder
+
+    marked: dict[bytes, Coder] = {
+        tablecoder.MARK: tablecoder,
+        matrixcoder.MARK: matrixcoder,
+        ricecoder.MARK: ricecoder,
+    }
+    if mark < _FIRST_MARK:
         return rangecoder
     if mark not in marked:
         raise PayloadError(f"the coder with the mark {mark.hex()} is unknown: upgrade fedcomp here")

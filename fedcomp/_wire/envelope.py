@@ -16,6 +16,7 @@ from .fields import (
     expect,
     expect_int,
     expect_list,
+    little_endian,
     read_array,
     read_tensor_spec,
     reading,
@@ -28,9 +29,14 @@ MAX_BYTES, MAX_TENSORS, MAX_DEPTH = 2**36, 10**6, 32
 
 START = b"\x95\xa2fc"  # An array of five items, and the first of them: "fc".
 _CHECKSUM_START = b"\xc4\x08"
-_BIN32 = b"\xc6"
+_BIN32, _EXT32 = b"\xc6", b"\xc9"
+_LARGE = 2**16  # From this many bytes, msgpack gives a length in four.
 _TRAILER = len(_CHECKSUM_START) + 8
 _ARRAY_EXTENSION = 1
+
+
+class TooLargeError(ValueError):
+    """One part of a payload is past msgpack's limit."""
 
 
 class Kind(enum.IntEnum):
@@ -83,10 +89,15 @@ def seal(
             pieces.append(packer.pack_array_header(len(value)))
             for item in value:
                 write(item)
-        elif isinstance(value, bytes | Binary) and 2**16 <= len(value) < 2**32:
-            pieces.extend(
-                [_BIN32 + len(value).to_bytes(4), value if isinstance(value, bytes) else value.data]
-            )
+        elif isinstance(value, bytes | Binary) and len(value) >= _LARGE:
+            pieces.append(_BIN32 + _length(len(value)))
+            pieces.append(value if isinstance(value, bytes) else value.data)
+        elif type(value) is np.ndarray and value.nbytes >= _LARGE:
+            x = as_tensor("a compressor's part", value)
+            head = b"\x93" + b"".join(map(packer.pack, TensorSpec.of(x).write()))
+            head += _BIN32 + _length(x.nbytes)
+            pieces.append(_EXT32 + _length(len(head) + x.nbytes) + bytes([_ARRAY_EXTENSION]) + head)
+            pieces.append(little_endian(x).view(np.uint8).data)
         else:
             pieces.append(packer.pack(value))
 
@@ -102,6 +113,15 @@ def seal(
     data = b"".join([*pieces, _CHECKSUM_START, checksum.digest()])
     pieces.clear()  # `write` refers to itself, so they would otherwise await the collector.
     return data
+
+
+def _length(count: int) -> bytes:
+    if count >= 2**32:
+        raise TooLargeError(
+            f"a tensor takes {count:,} bytes even when it is coded, and a payload holds under "
+            "4 GiB for one tensor: split it"
+        )
+    return count.to_bytes(4)
 
 
 def unseal(data: bytes, kind: Kind, length: int, depth: int = MAX_DEPTH) -> list[Any]:

@@ -65,11 +65,15 @@ def expect_bytes(value: object, what: str) -> "bytes | Binary":
 
 
 def write_array(x: Array) -> bytes:
-    """Return the values in row-major order, little-endian."""
+    return little_endian(x).tobytes()
+
+
+def little_endian(x: Array) -> Array:
+    """Return the values' bits, flat and in row-major order. It is a view wherever that can be."""
     if x.dtype.kind == "c":
         x = np.ascontiguousarray(x).reshape(-1).view(x.real.dtype)
     bits = patterns(x)
-    return bits.astype(bits.dtype.newbyteorder("<"), copy=False).tobytes()
+    return bits.astype(bits.dtype.newbyteorder("<"), copy=False)
 
 
 def read_array(value: object, dtype: Any, count: int, what: str) -> Array:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedcomp._arrays.tensors import Array, Shape
+from fedcomp._arrays import backend, tensors
+from fedcomp._arrays.tensors import Array, Shape, Tensor
 from fedcomp_kernels import parallel
 
 from .coders import coder_of
@@ -20,6 +21,9 @@ _MANY = 2**16
 # where a quarter of it is not zero, and 1 to 3% at the rates of the presets.
 _DENSE, _FEW = 1 / 8, 2**10
 _MOST_FOR_CONTEXTS = 2**16
+# Rice codes may take this multiple of another coder's bytes. With fewer non-zeros than the second
+# number they are not tried, since any coder is quick enough then.
+_RICE_TOLERANCE, _WORTH_RICE = 1.04, 2**13
 
 Coded: TypeAlias = bytes | list[bytes]
 
@@ -58,13 +62,96 @@ def join_segments(segments: list[bytes]) -> Coded:
 
 
 def write_sparse(positions: Array, values: Array | None, size: int) -> Coded:
-    def write(start: int) -> bytes:
-        low, high = np.searchsorted(positions, [start, start + SEGMENT])
-        return write_segment(
-            positions[low:high] - start, None if values is None else values[low:high]
-        )
+    return _write_segments(write_segment, positions, values, size)
 
-    return join_segments(parallel.each(write, _starts(size), len(positions)))
+
+def independent_writer(positions: Tensor, values: Tensor, size: int) -> Callable[[], Coded]:
+    """Code integers that no context would predict, in Rice codes if those near their entropy.
+
+    What a GPU can do is done now, on the caller's stream. Any thread may call for the rest.
+    """
+    if tensors.on_host(values):
+
+        def write(at: Array, found: Array) -> bytes:
+            return _rice_if_small(at, found) or write_segment(at, found)
+
+        return lambda: _write_segments(write, positions, values, size)
+    segments: list[bytes | tuple[Array, Array]] = []
+    starts = tensors.beside(np.array(_starts(size), np.int32), positions)
+    cuts = tensors.namespace(positions).searchsorted(positions, starts).tolist()
+    for start, low, high in zip(_starts(size), cuts, [*cuts[1:], len(values)], strict=True):
+        at, found = positions[low:high] - start, values[low:high]
+        segments.append(_rice_if_small(at, found) or (tensors.to_host(at), tensors.to_host(found)))
+    return lambda: join_segments(
+        [x if isinstance(x, bytes) else write_segment(*x) for x in segments]
+    )
+
+
+def write_for_many_readers(positions: Array, values: Array, size: int) -> Coded:
+    """Use Rice codes, which are far quicker to read, if a trial shows them to be about as small."""
+
+    def write(at: Array, found: Array) -> bytes:
+        first = max(len(at) - _WORTH_RICE, 0) // 2
+        run = slice(first, first + _WORTH_RICE)
+        trial = at[run] - at[run][:1], found[run]
+        quick = _rice_coded(*trial)
+        is_small = quick and len(quick) <= _RICE_TOLERANCE * len(write_segment(*trial))
+        return (_rice_coded(at, found) if is_small else None) or write_segment(at, found)
+
+    return _write_segments(write, positions, values, size)
+
+
+def in_first_format(coded: Coded, size: int) -> Coded:
+    """Code any Rice-coded segment again, since the first format lacks that coder."""
+    from fedcomp_kernels.coders import ricecoder
+
+    def rewrite(data: bytes) -> bytes:
+        is_rice = data[:1] == ricecoder.MARK
+        return write_segment(*ricecoder.decode(data, SEGMENT)) if is_rice else data
+
+    return join_segments(
+        parallel.each(rewrite, coded if isinstance(coded, list) else [coded], size)
+    )
+
+
+def _rice_coded(positions: Array, values: Array) -> bytes | None:
+    from fedcomp_kernels.coders import ricecoder
+
+    if len(positions) < _WORTH_RICE or max(-int(values.min()), values.max()) > ricecoder.LARGEST:
+        return None
+    return ricecoder.encode(positions, values)
+
+
+def _rice_if_small(positions: Tensor, values: Tensor) -> bytes | None:
+    from fedcomp_kernels.coders import ricecoder
+
+    if len(values) < _WORTH_RICE:
+        return None
+    magnitudes = abs(values)
+    large = magnitudes[magnitudes > 1].clip(0, ricecoder.LARGEST + 1)
+    counts = tensors.to_host(tensors.namespace(values).bincount(large, minlength=2))
+    if len(counts) > ricecoder.LARGEST + 1:
+        return None
+    counts[:2] = int(positions[-1]) + 1 - len(values), len(values) - len(large)
+    counts = counts[counts > 0]
+    entropy = len(values) + counts @ np.log2(counts.sum() / counts)  # With a bit for each sign.
+    encode = ricecoder.encode if tensors.on_host(values) else backend.gpu().rice_encode
+    data = encode(positions, values)
+    return data if 8 * len(data) <= _RICE_TOLERANCE * entropy else None
+
+
+def _write_segments(
+    write: Callable[[Array, Any], bytes], positions: Array, values: Array | None, size: int
+) -> Coded:
+    if size <= SEGMENT:
+        return write(positions, values)
+
+    def write_from(start: int) -> bytes:
+        bounds = np.array([start, min(start + SEGMENT, size)], positions.dtype)
+        low, high = np.searchsorted(positions, bounds)
+        return write(positions[low:high] - start, None if values is None else values[low:high])
+
+    return parallel.each(write_from, _starts(size), len(positions))
 
 
 def write_dense(integers: Array) -> Coded:
@@ -102,12 +189,29 @@ def read_positions(coded: object, size: int) -> Array:
 
 def add_into(integers: Array, coded: object) -> Array:
     """Add coded integers to a flat array in place, wrapping at its width, and return it."""
+    add_unless_wrapped(integers, coded)
+    return integers
+
+
+def add_unless_wrapped(integers: Array, coded: object) -> bool:
+    """As :func:`add_into`, but return whether every sum fitted the array's type."""
+    fitted: list[bool] = []
 
     def add(start: int, positions: Array, values: Array) -> None:
-        integers[start:][positions] += values.astype(integers.dtype)
+        fitted.append(backend.cpu().add_at(integers[start:], positions, values))
 
     read_segments(coded, len(integers), add)
-    return integers
+    return all(fitted)
+
+
+def add_multiples(values: Array, coded: object, step: float) -> None:
+    """Add coded integers, times a step, to a flat float32 array in place."""
+
+    def add(start: int, positions: Array, integers: Array) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            values[start:][positions] += integers.astype(np.float32) * np.float32(step)
+
+    read_segments(coded, len(values), add)
 
 
 def _starts(size: int) -> range:

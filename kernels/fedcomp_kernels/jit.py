@@ -7,21 +7,17 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from .cache import LoopCache
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
 def compiled(function: _Function) -> _Function:
-    """Compile on first use, and keep the machine code on disk if any folder can be written.
-
-    Numba notices changes to the decorated function's own file only: after changing a helper,
-    touch any other file that inlines it.
-    """
-    options = {"nogil": True, "error_model": "numpy"}
-    try:
-        return cast(_Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:
-        return cast(_Function, numba.njit(**options)(function))
+    """Compile on first use, and keep the machine code on disk."""
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    dispatcher._cache = LoopCache(function)  # noqa: SLF001
+    return cast(_Function, dispatcher)
 
 
 def inlined(function: _Function) -> _Function:
@@ -32,8 +28,18 @@ def inlined(function: _Function) -> _Function:
     return cast(_Function, numba.njit(forceinline=True, error_model="numpy", _nrt=False)(function))
 
 
+def summing(function: _Function) -> _Function:
+    """As :func:`inlined`, for a helper that may add in any order, which lets its sums vectorise.
+
+    Their last bits then depend on the processor, so nothing that is decoded may rest on them.
+    """
+    options = {"forceinline": True, "error_model": "numpy", "_nrt": False}
+    return cast(_Function, numba.njit(fastmath={"reassoc"}, **options)(function))
+
+
 def frozen(array: NDArray[Any], dtype: type[_Scalar]) -> NDArray[_Scalar]:
     """Return a read-only, aligned, contiguous view or copy, so each loop is compiled once."""
-    view = np.require(array, dtype, ["C", "A"]).view()
-    view.flags.writeable = False
+    view = np.asarray(array, dtype, order="C").view()
+    view = view if view.flags.aligned else view.copy()
+    view.setflags(write=False)
     return view

@@ -16,6 +16,7 @@ from fedcomp._sync import log
 from fedcomp._sync.config import Config
 from fedcomp._sync.messages import Task
 
+from . import averaging
 from .grid import CompressedGrid
 from .legacy.strategy import LegacyMethods
 from .requirements import layers, requirements_of
@@ -104,12 +105,13 @@ class CompressedStrategy(flower.Strategy):
         call = inspect.signature(self._inner.start).bind(grid, *args, **kwargs)
         call.apply_defaults()
         self._begin(call.arguments.get("num_rounds"))
-        proxy = _StrategyGrid(grid, self._run)
         log.info(f"compressing with {self._config}")
         # Flower's own loop can run on this wrapper, which then sees each aggregate.
         has_flowers_loop = getattr(self._inner.start, "__func__", None) is flower.Strategy.start
         self._run.session.adopts = has_flowers_loop and self._config.may_fold
-        start = super().start if self._run.session.adopts else self._inner.start
+        weight_key = averaging.weight_key(self._inner) if has_flowers_loop else None
+        proxy = _StrategyGrid(grid, self._run, weight_key)
+        start = super().start if self._run.session.adopts or weight_key else self._inner.start
         try:
             result = start(proxy, *args, **kwargs)
         finally:
@@ -134,7 +136,9 @@ class CompressedStrategy(flower.Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        arrays, metrics = self._inner.aggregate_train(server_round, replies)
+        arrays, metrics = averaging.aggregate(
+            self._inner, server_round, list(replies), self._run.ledger
+        )
         return arrays and self._run.adopted(arrays), metrics
 
     def configure_evaluate(
@@ -180,9 +184,10 @@ class _StrategyGrid(CompressedGrid):
     one, after the batch for training, so the line waits for that.
     """
 
-    def __init__(self, grid: Grid, run: Run) -> None:
+    def __init__(self, grid: Grid, run: Run, weight_key: str | None) -> None:
         self._training = False
         self._attach(grid, run)
+        self._transport.weight_key = weight_key
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

@@ -11,6 +11,7 @@ from fedcomp._flower.lazy import LazyArray
 from fedcomp._sync.messages import ErrorReply, Instruction, LazyTensor, Record, Reply, Task
 
 from . import privacy
+from .averaging import weight_of
 
 # What an app or another mod may answer when it is handed a packed model.
 _APP_ERRORS = (
@@ -42,7 +43,7 @@ def to_instructions(messages: Sequence[Message]) -> list[Instruction]:
     ]
 
 
-def to_reply(message: Message) -> Reply | ErrorReply:
+def to_reply(message: Message, weight_key: str | None = None) -> Reply | ErrorReply:
     if message.has_error():
         reason, code = message.error.reason or "", message.error.code
         return to_error(
@@ -54,7 +55,8 @@ def to_reply(message: Message) -> Reply | ErrorReply:
         for key, record in message.content.array_records.items()
         if key not in payloads and key != records.MISS_KEY
     }
-    return Reply(payloads, others, records.miss_in(message.content), message)
+    weight = weight_of(message.content, weight_key)
+    return Reply(payloads, others, records.miss_in(message.content), message, weight)
 
 
 def to_error(reason: str, from_app: bool, from_mod: bool, source: object) -> ErrorReply:

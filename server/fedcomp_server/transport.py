@@ -17,8 +17,13 @@ from . import translate
 
 
 class GridTransport:
+    """Replies are summed as they come, if a ``weight_key`` names the metric that weights them."""
+
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
+        self.weight_key: str | None = None
+        # Flower's simulation polls at a pace of its own. Over a network, a second costs little.
+        self._longest_pause = float(getattr(grid, "pull_interval", 1))
         # The id of each exchange's latest message, which is empty if that was not taken.
         self.ids: weakref.WeakKeyDictionary[Exchange, str] = weakref.WeakKeyDictionary()
 
@@ -41,10 +46,10 @@ class GridTransport:
         asked = {self.ids[exchange]: exchange for exchange in exchanges}
         for message in self._grid.pull_messages(list(asked)) if asked else ():
             if exchange := asked.pop(message.metadata.reply_to_message_id, None):
-                yield exchange, translate.to_reply(message)
+                yield exchange, translate.to_reply(message, self.weight_key)
 
     def wait(self, seconds: float) -> None:
-        time.sleep(seconds)
+        time.sleep(min(seconds, self._longest_pause))
 
     def deliver(self, exchange: Exchange, outcome: Done | Failed) -> Message:
         """After a resend, the reply must be made to answer the message that the app sent."""

@@ -266,7 +266,8 @@ def test_fifty_replies_take_the_memory_of_a_few_models():
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 7 * 10**6  # Three are statistics: the mean update, the error and its probe.
+    # Four are statistics, which a larger model only samples, and one is the reply being checked.
+    assert peak < 8 * 10**6
     truth = np.mean(
         [lab.replied[c][-1]["0.weight"] - lab.seen[c][-1]["0.weight"] for c in range(50)], axis=0
     )

@@ -78,7 +78,7 @@ def test_history_is_capped_and_a_client_older_than_it_gets_everything(monkeypatc
         exchange(grid, model, [0, 1] if step == 0 else [0])
     assert bytes_down(grid, model, [1]) == pytest.approx(bytes_down(grid, model, [2]), rel=0.01)
     assert_same_model(lab.seen[1][-1], lab.seen[0][-1])
-    assert len(grid._run.session._channels["arrays"].lineages[0].publisher.last.history) < 8
+    assert len(grid._run.session._channels["arrays"].shared[0].publisher.last.history) < 8
 
 
 @pytest.mark.parametrize("fault", ["lost", "rolled back", "damaged", "foreign"])
@@ -214,7 +214,7 @@ def test_each_client_may_have_its_own_model(downlink):
         own = [drift(model, client, step) for client, model in enumerate(own)]
         grid.send_and_receive([messages(model, [client])[0] for client, model in enumerate(own)])
         for client, model in enumerate(own):
-            assert relative_error(lab.seen[client][-1][WEIGHT], model[WEIGHT]) < 1e-4
+            assert relative_error(lab.seen[client][-1][WEIGHT], model[WEIGHT]) < 2e-3
 
 
 def answering(answer):

@@ -32,6 +32,7 @@ SECURE = Path(__file__).with_name("secagg-v2.json")
 LARGE_SPECS = [
     "topk(sparse_rate=0.3, values=entropy(bits=0.3, rounding=nearest))",
     "lowrank(bits=0.3)",
+    "sketch(bits=0.7)",
 ]
 SETTINGS = {
     "default": {},
@@ -74,7 +75,7 @@ def freeze_payload(spec):
 def freeze_large(spec):
     """Large enough to reach the coders that small tensors do not, yet few bytes."""
     x = np.tile(np.float32([1, 0, -1, 1, 1, 5, 0, 0, -1, 1]), 10_000).reshape(250, -1)
-    if spec.startswith("lowrank"):
+    if spec.startswith(("lowrank", "sketch")):
         x = normal(400, 6) @ normal(6, 300, seed=1) + normal(400, 300, seed=2)
     data = fedcomp.encode({"x": x}, spec, seed=0)
     return {"payload": text(data), "decoded": digest(fedcomp.decode(data))}

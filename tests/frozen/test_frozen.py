@@ -130,7 +130,9 @@ STATES["secagg"] = MESSAGES["secagg"][-1]["stored"]
 @pytest.mark.parametrize("name", STATES)
 def test_stored_state_opens_whole_and_is_whole_when_saved_again(name, in_files):
     stored = {key: b64decode(entry["data"]) for key, entry in STATES[name].items()}
-    state = state_with({k: spill.write(x, None) for k, x in stored.items()} if in_files else stored)
+    state = state_with(
+        {k: spill.write([x], None) for k, x in stored.items()} if in_files else stored
+    )
     for key, entry in STATES[name].items():
         place = Shelf.MODELS, key
         if "\0" in key:

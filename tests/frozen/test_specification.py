@@ -10,6 +10,7 @@ import pytest
 import xxhash
 
 import fedcomp
+from fedcomp._wire.integers import add_into
 from helpers import assert_identical, normal
 
 
@@ -128,6 +129,39 @@ def matrix_coded(data, size):
             gain = min(magnitude, 32 * (x + 1))
             columns[column], total, found = columns[column] + gain, total + gain, found + gain
     return integers[1:, 1:]
+
+
+def rice_coded(data, size):
+    mark, count, large, *lengths = struct.unpack_from("<B5I", data)
+    assert mark == 0xC2
+    at = 21
+
+    def bits(length):
+        nonlocal at
+        at += length
+        return np.unpackbits(np.frombuffer(data[at - length : at], "u1"), bitorder="little")
+
+    def numbers(count, length):
+        widths = np.repeat(bits(-(-count // 256)).reshape(-1, 4) @ [1, 2, 4, 8], 128)[:count]
+        quotients = np.diff(np.flatnonzero(bits(length)), prepend=-1) - 1
+        rest = iter(bits(-(-int(widths.sum()) // 8)).tolist())
+        pairs = zip(quotients, widths, strict=True)
+        return np.array([q << w | sum(next(rest) << i for i in range(w)) for q, w in pairs], int)
+
+    values = 1 - 2 * bits(-(-count // 8))[:count].astype(int)
+    gaps, places, excesses = map(numbers, (count, large, large), lengths)
+    assert at == len(data)
+    values[np.cumsum(places + 1) - 1] *= excesses + 2
+    integers = np.zeros(size, int)
+    integers[np.cumsum(gaps + 1) - 1] = values
+    return integers
+
+
+def test_rice_codes():
+    (_, columns, *_, coded), _ = parts_and_values("sketch(bits=1.2)", 100_000)
+    found = rice_coded(coded, 64 * columns)
+    assert abs(found).max() > 1
+    np.testing.assert_array_equal(found, add_into(np.zeros(len(found), int), coded))
 
 
 def test_lowrank():

@@ -1,9 +1,12 @@
+import importlib
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedcomp_kernels.coders import rangecoder, tablecoder
+from fedcomp_kernels.coders import rangecoder, ricecoder, tablecoder
 
 NON_ZERO = st.integers(-(2**63), 2**63 - 1).filter(bool)
 
@@ -70,6 +73,55 @@ def test_a_damaged_table_stream_gives_an_error_or_positions_inside_the_tensor():
         damaged[rng.integers(len(damaged))] = rng.integers(256)
         try:
             found, _ = tablecoder.decode(bytes(damaged), 1000)
+        except ValueError:
+            outcomes.add("refused")
+        else:
+            outcomes.add("decoded")
+            assert np.all(np.diff(found, prepend=-1, append=1000) > 0)
+    assert outcomes == {"refused", "decoded"}
+
+
+def sparse(size, density, largest, seed=0):
+    rng = np.random.default_rng(seed)
+    positions = np.flatnonzero(rng.random(size) < density).astype(np.int32)
+    magnitudes = np.minimum(rng.geometric(1 / largest**0.5, len(positions)), largest)
+    return positions, (magnitudes * rng.choice([-1, 1], len(positions))).astype(np.int32)
+
+
+RICE_CASES = {
+    "none": sparse(10, 0, 1),
+    "one at the end": (np.int32([2**22 - 1]), np.int32([-ricecoder.LARGEST])),
+    "all ones": sparse(3000, 1, 1),
+    "a sketch": sparse(30_000, 0.1, 2),
+    "far apart": sparse(2**22, 1e-4, 3),
+    "large": sparse(3000, 0.5, ricecoder.LARGEST),
+    "in bursts": (np.int32(np.arange(2000) ** 2), np.int32(np.arange(2000) % 300 + 1)),
+}
+
+
+@pytest.mark.parametrize("name", RICE_CASES)
+def test_rice_codes_round_trip_and_triton_writes_the_same_bytes(name, device):
+    positions, values = RICE_CASES[name]
+    data = ricecoder.encode(positions, values)
+    np.testing.assert_array_equal(ricecoder.decode(data, 2**22), (positions, values))
+    gpu = importlib.import_module("fedcomp_kernels.gpu")
+    assert gpu.rice_encode(*(torch.tensor(x, device=device) for x in RICE_CASES[name])) == data
+
+
+@pytest.mark.parametrize("step", [2.5, 3.3, 4.3])
+def test_rice_codes_are_within_three_percent_of_the_range_coder_on_a_sketch(step):
+    integers = np.rint(np.random.default_rng(0).standard_normal(2**20) / step).astype(np.int32)
+    found = np.flatnonzero(integers), integers[integers != 0]
+    assert len(ricecoder.encode(*found)) < 1.03 * len(rangecoder.encode(*found))
+
+
+def test_a_damaged_rice_stream_gives_an_error_or_positions_inside_the_tensor():
+    rng, data, outcomes = np.random.default_rng(0), ricecoder.encode(*sparse(1000, 0.3, 9)), set()
+    for _ in range(5000):
+        damaged = bytearray(data[: len(data) - rng.choice([0, 0, 0, 1, 100])])
+        damaged[rng.integers(1, len(damaged))] = rng.integers(256)
+        try:
+            found, _ = ricecoder.decode(bytes(damaged), 1000)
         except ValueError:
             outcomes.add("refused")
         else:

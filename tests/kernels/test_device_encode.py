@@ -61,3 +61,15 @@ def test_feedback_keeps_its_residual_on_the_device(device, copied):
             on_host(model), spec, seed=seed, state=here
         )
     assert there["x"].device.type == device
+
+
+@pytest.mark.parametrize("bits", [0.6, 3])
+def test_a_large_sketch_is_coded_on_the_device_where_rice_codes_pay(
+    device, copied, monkeypatch, bits
+):
+    monkeypatch.setattr("fedcomp._wire.integers.SEGMENT", 2**14)
+    monkeypatch.setattr("fedcomp._wire.integers._WORTH_RICE", 2**9)
+    model = {"x": torch.tensor(normal(200, 200), device=device)}
+    data = fedcomp.encode(model, f"sketch(bits={bits})", seed=0)
+    assert (sum(copied) < 40_000) == (bits < 1)
+    assert data == fedcomp.encode(on_host(model), f"sketch(bits={bits})", seed=0)

@@ -22,3 +22,14 @@ def test_a_wrong_kernel_is_refused(capsys, monkeypatch):
     )
     assert main(SMALL) == 1
     assert "differs from" in capsys.readouterr().err
+
+
+def test_the_whole_round_is_split_by_side_and_held_to_the_rates_of_real_training(capsys):
+    assert main(["bench", "--only=round", "--round-values=1000000"]) == 0
+    lines = [line.strip() for line in capsys.readouterr().out.splitlines()]
+    for label in "the server", "one client", "without Flower's serialisation":
+        assert any(line.startswith(label) and line.endswith("x") for line in lines)
+    up, down = (float(line.split()[-1]) for line in lines if line.startswith("bits a value"))
+    assert 0.5 < up < 0.8
+    assert 0.3 < down < 0.7
+    assert lines[-1].startswith("Compression wins")

@@ -15,8 +15,8 @@ class DictStorage(dict):
     def read(self, shelf, name):
         return self.get((shelf, name))
 
-    def write(self, shelf, name, data):
-        self[shelf, name] = data
+    def write(self, shelf, name, pieces):
+        self[shelf, name] = b"".join(pieces)
 
     def remove(self, shelf, name):
         self.pop((shelf, name), None)

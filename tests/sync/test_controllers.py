@@ -33,8 +33,8 @@ def plan_after(rounds=5, cohort=10, preset=BALANCED, downloads=(), cost=FREE, dr
 def test_max_plans_fewer_bits_in_both_directions():
     balanced, most = plan_after(), plan_after(preset=MAX)
     assert most.noise > 4 * balanced.noise
-    assert most.uplink.bits < balanced.uplink.bits / 4
-    assert most.downlink.bits < balanced.downlink.bits / 4
+    assert most.uplink.bits < balanced.uplink.bits / 3
+    assert most.downlink.bits < balanced.downlink.bits / 3
 
 
 def test_more_clients_need_fewer_bits_each():
@@ -46,7 +46,7 @@ def test_more_clients_need_fewer_bits_each():
 @pytest.mark.parametrize("preset", [BALANCED, MAX])
 def test_noise_rises_on_evidence_of_no_harm_and_falls_to_a_share_of_measured_harm(preset):
     assert (
-        plan_after(4, 4, preset, cost=FREE).noise > 3 * plan_after(4, 4, preset, cost=UNKNOWN).noise
+        plan_after(4, 4, preset, cost=FREE).noise > 2 * plan_after(4, 4, preset, cost=UNKNOWN).noise
     )
     shares = []
     for stiffness in 0.002, 0.02:

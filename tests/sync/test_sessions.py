@@ -57,7 +57,7 @@ def test_every_version_up_to_ours_is_read(version):
     assert fedcomp.decode(seal(Kind.TENSORS, [[], [["x", 0, [3], [0]]]], version))["x"].size == 3
 
 
-@pytest.mark.parametrize("mark", [b"\xc2", b"\xff"])
+@pytest.mark.parametrize("mark", [b"\xc3", b"\xff"])
 def test_an_unknown_coder_is_not_read_as_another(mark):
     data = seal(Kind.TENSORS, [["entropy"], [["x", 0, [99], [1, 0x3F80, mark + bytes(9)]]]])
     with pytest.raises(fedcomp.PayloadError, match=f"mark {mark.hex()} is unknown: upgrade"):

@@ -18,7 +18,8 @@ from fedcomp._wire.integers import add_into, read_positions, write_dense, write_
 from . import normal_rounding
 
 _LARGEST_CODE = 60
-_ROOT_OF_TWO = np.float32(math.sqrt(2))
+_CODES = np.arange(-_LARGEST_CODE, _LARGEST_CODE + 1)
+_SCALES = np.ldexp(np.where(_CODES & 1, math.sqrt(2), 1).astype(np.float32), _CODES >> 1)
 # In octaves from the median line: which lines are always scaled, and how far from it they end.
 _FAR, _NEAR = 3.5, 1.5
 _BITS_OF_A_CODE = 2
@@ -61,19 +62,17 @@ class Whitening:
         still = write_sparse(np.flatnonzero(self.still), None, len(self.still))
         return [write_dense(self.codes), still]
 
-    def divide(self, x: Tensor) -> Tensor:
-        if not self.codes.any():
-            return x
-        return lines.scaled(x, *lines.split(_scales(-self.codes), self.shape))
+    def divide(self, x: Tensor) -> tuple[Tensor, float, float]:
+        """Return the whitened tensor as float32, its peak and its energy."""
+        return lines.scaled_with_sums(x, *lines.split(_scales(-self.codes), self.shape))
 
-    def multiply(self, x: Tensor) -> Tensor:
-        if not (self.codes.any() or self.still.any()):
-            return x
-        return lines.scaled(x, *self._factors()) + np.float32(0)  # 0.0, never -0.0.
+    def restore(self, x: Array) -> float:
+        """Undo :meth:`divide` in place, and return the peak."""
+        return lines.scale_in_place(x, *self._factors())
 
     @property
     def gain(self) -> float:
-        """The mean square of what :meth:`multiply` does to the entries."""
+        """The mean square of what :meth:`restore` does to the entries."""
         return math.prod(np.mean(x.astype(float) ** 2) for x in self._factors() if len(x))
 
     def _factors(self) -> tuple[Array, Array]:
@@ -81,7 +80,7 @@ class Whitening:
 
 
 def _scales(codes: Array) -> Array:
-    return np.asarray(np.ldexp(np.where(codes & 1, _ROOT_OF_TWO, np.float32(1)), codes >> 1))
+    return np.asarray(_SCALES.take(codes + _LARGEST_CODE))
 
 
 def _codes(energies: Array, size: int, noise: float) -> Array:
@@ -89,13 +88,16 @@ def _codes(energies: Array, size: int, noise: float) -> Array:
     codes, moves = np.zeros(len(energies), np.int32), energies > 0
     if not moves.any():
         return codes
-    relative = energies[moves] / np.median(energies[moves])
+    moving = energies[moves]
+    relative = moving / np.partition(moving, len(moving) // 2)[len(moving) // 2]
     octaves = np.log2(relative) / 2
-    every = np.rint(np.clip(octaves, 2 * (octaves - _NEAR), 2 * (octaves + _NEAR)))
+    every = np.rint(2 * octaves - octaves.clip(-2 * _NEAR, 2 * _NEAR))
     few = np.where(abs(octaves) > _FAR, every, 0)
-    noises = [np.mean(2**c) * np.mean(relative / 2**c) / relative.mean() for c in (few, every)]
-    bits = [normal_rounding.bits_for(noise / gain) for gain in noises]
+    scales, count = np.exp2([few, every]), len(relative)
+    whitened = (relative / scales).sum(axis=1)
+    gains = scales.sum(axis=1) * whitened / count / relative.sum()
+    bits = [normal_rounding.bits_for(noise / gain) for gain in gains]
     pays = size * (bits[0] - bits[1]) > _BITS_OF_A_CODE * len(relative)
-    is_drowned = np.mean(relative / 2**few) * np.mean(2**few / relative) > _DROWNED
+    is_drowned = whitened[0] * (scales[0] / relative).sum() > _DROWNED * count**2
     codes[moves] = np.clip(every if pays or is_drowned else few, -_LARGEST_CODE, _LARGEST_CODE)
     return codes

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +16,16 @@ from fedcomp._sync.folding.shared import SECOND_SEED, read_lines, read_seed, wit
 from fedcomp._sync.lattice import EXACT, Lattice, LatticeTensor, Uniform, read_lattice
 from fedcomp._wire.envelope import packed_length
 from fedcomp._wire.fields import PayloadError, expect, expect_list, read_array, write_array
-from fedcomp._wire.integers import Coded, add_into, contexts_pay, write_dense, write_matrix
+from fedcomp._wire.integers import (
+    Coded,
+    add_into,
+    add_unless_wrapped,
+    contexts_pay,
+    in_first_format,
+    write_dense,
+    write_for_many_readers,
+    write_matrix,
+)
 from fedcomp._wire.steps import step_value
 from fedcomp_kernels.folding import ROWS
 
@@ -69,12 +78,27 @@ class LatticeDelta:
     def between(cls, old: LatticeTensor, new: LatticeTensor) -> "LatticeDelta":
         predicted = old.predict(new.lattice)
         difference = np.subtract(new.integers, predicted, out=predicted)
-        return cls(new.lattice, _write(difference, new), stays=new.lattice == old.lattice)
+        stays = new.lattice == old.lattice
+        if not isinstance(new.lattice, Uniform):
+            return cls(new.lattice, write_dense(difference), stays)
+        positions = np.flatnonzero(difference != 0)
+        return cls.of_moves(positions, difference[positions], new, stays=stays)
+
+    @classmethod
+    def of_moves(
+        cls, positions: Array, moves: Array, new: LatticeTensor, *, stays: bool
+    ) -> "LatticeDelta":
+        _, shape = tensor_spec = new.tensor_spec
+        if not contexts_pay(shape, len(positions)):
+            return cls(
+                new.lattice, write_for_many_readers(positions, moves, tensor_spec.size), stays
+            )
+        difference = np.zeros(tensor_spec.size, np.int32)
+        difference[positions] = moves
+        return cls(new.lattice, write_matrix(difference.reshape(shape)), stays)
 
     def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
-        return LatticeTensor(
-            tensor_spec, self.lattice, add_into(_needed(held).predict(self.lattice), self.data)
-        )
+        return _needed(held).moved(self.lattice, lambda x: add_unless_wrapped(x, self.data))
 
     def write(self, methods: Methods) -> list[Any]:
         return [_LATTICE_DELTA, None if self.stays else self.lattice.field, self.data]
@@ -175,6 +199,13 @@ def read_change(
     raise PayloadError(f"a tensor of {tensor_spec.dtype} has no change of kind {kind!r}")
 
 
+def for_first_format(change: Change, tensor_spec: TensorSpec) -> Change:
+    """Return the same change, in the coders that the first format has."""
+    if not isinstance(change, LatticeDelta):
+        return change
+    return replace(change, data=in_first_format(change.data, tensor_spec.size))
+
+
 def cost(change: Change) -> int:
     """Return roughly the bytes that a change takes."""
     if isinstance(change, FromPretrained):
@@ -201,10 +232,13 @@ def merge(changes: Iterable[Change], tensor_spec: TensorSpec) -> list[Change]:
         for delta in run:
             assert isinstance(delta, LatticeDelta)
             add_into(total, delta.data)
+        if isinstance(lattice, Uniform):
+            positions = np.flatnonzero(total != 0)
+            coded = write_for_many_readers(positions, total[positions], len(total))
+        else:
+            coded = write_dense(total)
         merged.append(
-            LatticeDelta(
-                lattice, write_dense(total), stays=isinstance(run[0], LatticeDelta) and run[0].stays
-            )
+            LatticeDelta(lattice, coded, isinstance(run[0], LatticeDelta) and run[0].stays)
         )
     return merged
 

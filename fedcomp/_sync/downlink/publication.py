@@ -11,36 +11,19 @@ from fedcomp._sync.lattice import EXACT, LatticeTensor, Version, digest_of
 from fedcomp._sync.layout import Layout
 from fedcomp._sync.tensor_roles import Role
 from fedcomp._wire.versions import FIRST_VERSION
+from fedcomp_kernels import parallel
 
-from .changes import Change, FoldedDelta, FromPretrained, Full, LatticeDelta, cost, merge
-
-_BOOKKEEPING = 200  # Bytes that Python spends on one tensor of one remembered version.
-
-
-@dataclass(frozen=True)
-class Revision:
-    """A version, and how its tensors came from the one before.
-
-    Attributes
-    ----------
-    changes
-        None marks a tensor that must be sent whole. Unlisted ones did not change.
-    newer
-        The tensors on lattices that the first format lacks.
-    aliases
-        The digest of the version in that format, once a client has been sent it.
-    """
-
-    digest: bytes
-    layout: Layout
-    changes: Mapping[str, Change | None]
-    newer: frozenset[str]
-    aliases: set[bytes] = field(default_factory=set)
-
-    @functools.cached_property
-    def nbytes(self) -> int:
-        coded = sum(cost(change) for change in self.changes.values() if change)
-        return coded + _BOOKKEEPING * (1 + len(self.layout))
+from .changes import (
+    Change,
+    FoldedDelta,
+    FromPretrained,
+    Full,
+    LatticeDelta,
+    cost,
+    for_first_format,
+    merge,
+)
+from .history import History, Revision, changes_along
 
 
 class View(NamedTuple):
@@ -66,69 +49,78 @@ class Publication:
     version: Version
     roles: Mapping[str, Role]
     with_zeros: frozenset[str]
-    history: tuple[Revision, ...]
+    revision: Revision
+    history: History
+    number: int  # In that history.
     origin: Mapping[str, FromPretrained]
     coded_whole: dict[bytes, Full]  # A cache, by each tensor's digest.
     _recalled: dict[tuple[str, bytes], list[Change | None]] = field(default_factory=dict)
 
     @property
     def digest(self) -> bytes:
-        return self.history[-1].digest
+        return self.revision.digest
 
     @property
     def first_format_surplus(self) -> int:
         """The bytes of the tensors that the first format can carry only as plain floats."""
-        return sum(self.version[name].tensor_spec.nbytes for name in self.history[-1].newer)
+        return sum(self.version[name].tensor_spec.nbytes for name in self.revision.newer)
 
     def view(self, format_version: int) -> View:
-        if format_version == FIRST_VERSION and self.history[-1].newer:
+        if format_version == FIRST_VERSION and self.revision.newer:
             return self._first_format_view
         return View(self.version, self.digest)
 
     def versions_since(self, held: bytes | None) -> int | None:
         """Return how far behind a version is, or None if it is not remembered."""
-        ages = enumerate(reversed(self.history))
-        return next((age for age, r in ages if held == r.digest or held in r.aliases), None)
+        number = self.number if held == self.digest else self.history.number_of(held)
+        return None if number is None or number > self.number else self.number - number
 
     def route(
         self, held: bytes | None, checkpoint: Collection[bytes], format_version: int
     ) -> Route:
         behind = self.versions_since(held)
-        revisions = self.history[-1 - (behind or 0) :]
+        revisions = (
+            self.history.path(self.number - behind, self.number) if behind else [self.revision]
+        )
         holds_newer = held == revisions[0].digest
         if format_version == FIRST_VERSION and holds_newer and revisions[0].newer:
             behind = None
-        firsts: dict[int, int] = {}
-        routes: list[int | list[Change]] = []
-        for position, (name, tensor) in enumerate(self.view(format_version).version.items()):
-            if (first := firsts.setdefault(id(tensor), position)) != position:
-                routes.append(first)
-            elif behind is None:
-                routes.append(
-                    self._shortest(tensor, self._from_checkpoint(name, tensor, checkpoint))
-                )
-            else:
+        version = self.view(format_version).version
+
+        def shortest(name: str) -> list[Change]:
+            tensor, found = version[name], []
+            is_plain = False
+            if behind is not None:
                 changes = _changes(name, revisions, holds_newer, format_version)
-                found = [self._shortest(tensor, changes)]
-                # A stale client never pays more than a new one. One plain delta is always less.
+                found.append(self._shortest(tensor, changes))
                 is_plain = behind <= 1 and all(
-                    isinstance(c, LatticeDelta) and c.stays for c in changes
+                    isinstance(change, LatticeDelta) and change.stays for change in changes
                 )
-                if checkpoint and not is_plain:
-                    recalled = self._from_checkpoint(name, tensor, checkpoint)
-                    found.append(self._shortest(tensor, recalled))
-                routes.append(min(found, key=lambda route: sum(map(cost, route))))
-        return (
-            Route(None, {}, routes) if behind is None else Route(held, revisions[0].layout, routes)
-        )
+            # A stale client never pays more than a new one. One plain delta is always less.
+            if behind is None or (checkpoint and not is_plain):
+                recalled = self._from_checkpoint(name, tensor, checkpoint)
+                found.append(self._shortest(tensor, recalled))
+            route = min(found, key=lambda route: sum(map(cost, route)))
+            if format_version == FIRST_VERSION:
+                return [for_first_format(change, tensor.tensor_spec) for change in route]
+            return route
+
+        names, firsts = list(version), dict[int, int]()
+        ties = [firsts.setdefault(id(version[name]), i) for i, name in enumerate(names)]
+        size = sum(tensor.tensor_spec.size for tensor in version.values())
+        found = iter(parallel.each(shortest, [names[i] for i in firsts.values()], size))
+        routes = [next(found) if first == i else first for i, first in enumerate(ties)]
+        if behind is None:
+            return Route(None, {}, routes)
+        return Route(held, revisions[0].layout, routes)
 
     @functools.cached_property
     def _first_format_view(self) -> View:
-        revision = self.history[-1]
+        revision = self.revision
         distinct = {id(tensor): tensor for tensor in map(self.version.__getitem__, revision.newer)}
         plain = {key: LatticeTensor.nearest(t.values(), EXACT) for key, t in distinct.items()}
         version = {name: plain.get(id(tensor), tensor) for name, tensor in self.version.items()}
-        revision.aliases.add(digest := digest_of(version))
+        self.history.add_alias(self.number, digest := digest_of(version))
         return View(version, digest)
 
     def _from_checkpoint(
@@ -164,7 +156,7 @@ def _changes(
     name: str, revisions: Sequence[Revision], holds_newer: bool, format_version: int
 ) -> list[Change | None]:
     """Return a tensor's changes since the first revision, if the client can follow them."""
-    changes = [r.changes[name] for r in revisions[1:] if name in r.changes]
+    changes = changes_along(name, revisions[1:])
     if format_version == FIRST_VERSION:
         is_lost = bool(changes) and any(name in revision.newer for revision in revisions)
         is_lost = is_lost or any(isinstance(change, FoldedDelta) for change in changes)

@@ -1,8 +1,10 @@
 """Turns a sequence of exact models into versions that clients can follow without drift."""
 
+import copy
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,12 +27,16 @@ from fedcomp._sync.lattice import (
 )
 from fedcomp._sync.layout import Layout
 from fedcomp._sync.tensor_roles import Content, Role
+from fedcomp_kernels import parallel
 
 from .changes import Change, CompressedDelta, FromPretrained, LatticeDelta
 from .checkpoints import WORTH_ASKING, name_of
-from .publication import Publication, Revision
-from .rounding import FIRST_STEP, first_lattice, rounded, rounded_lazily, still_fits
+from .history import History, Revision
+from .publication import Publication
+from .rounding import FIRST_STEP, first_lattice, moved_towards, rounded, still_fits
 from .step_policy import Movement, StepPolicy
+
+_Result = TypeVar("_Result")
 
 # History may take as much memory as the model, or this much if that is more.
 _LEAST_HISTORY = 2**24
@@ -84,6 +90,7 @@ class Publisher:
         self._policy, self._compressor = StepPolicy(), compressor
         self._seed, self._finds_roles = seed, finds_roles
         self.last: Publication | None = None
+        self.history, self.least_history = History(), _LEAST_HISTORY
         self.origin: dict[str, FromPretrained] = {}
         self.replied, self.is_rough = Replied(), False
         self._contents: dict[str, Content] = {}
@@ -96,7 +103,6 @@ class Publisher:
         target: DownlinkTarget,
         *,
         exact: Collection[str] = (),
-        per_client_models: bool = False,
         adopted: Mapping[str, Adopted] | None = None,
         again: bool = False,
     ) -> Publication:
@@ -104,9 +110,7 @@ class Publisher:
 
         Its arrays must not change afterwards.
 
-        With ``per_client_models``, other clients are getting other models. One then tells nothing
-        of how the next has moved, so each is published as finely as a first download. The
-        ``adopted`` tensors come with their published values already.
+        The ``adopted`` tensors come with their published values already.
         """
         last = self.last
         if last and not again and same_model(model, last.exact):
@@ -126,7 +130,7 @@ class Publisher:
         forced |= {name for name, x in distinct.items() if self._method_for(name, x.shape) == RAW}
         ready = {n: x for n, x in (adopted or {}).items() if n in distinct and n not in forced}
         others = {name: x for name, x in distinct.items() if name not in ready}
-        new, changes = self._advance(others, old, forced, target, per_client_models)
+        new, changes = self._advance(others, old, forced, target)
         for name, found in ready.items():
             new[name], changes[name] = found.published, found.change
             self._contents[name] = Content(Role.WEIGHT)
@@ -139,7 +143,9 @@ class Publisher:
                 changes[name] = changes[first]
         version = {name: new[name] for name in model}
         newer = frozenset(name for name, t in version.items() if not t.lattice.in_first_format)
-        revision = Revision(digest_of(version), layout_of(version), changes, newer)
+        revision = Revision(
+            digest_of(version), layout_of(version), {n: [x] for n, x in changes.items()}, newer
+        )
         coded = last.coded_whole if last else {}
         if not last:
             self._remember_origin(distinct)
@@ -149,11 +155,22 @@ class Publisher:
             version,
             {name: self._contents[ties.get(name, name)].role for name in model},
             frozenset(name for name in model if self._contents[ties.get(name, name)].has_zeros),
-            _trimmed((*(last.history if last else ()), revision), max(_LEAST_HISTORY, size)),
+            revision,
+            self.history,
+            self.history.append(revision, max(self.least_history, size)),
             self.origin,
             {t.digest: coded[t.digest] for t in version.values() if t.digest in coded},
         )
         return self.last
+
+    def go_on_from(self, other: "Publisher") -> None:
+        """Start from another's last version, so that its clients get differences."""
+        assert other.last
+        base = replace(other.last.revision, changes={})
+        number, self.is_rough = self.history.append(base, 0), other.is_rough
+        self.last = replace(other.last, history=self.history, number=number, _recalled={})
+        self._contents, self._still_for = dict(other._contents), other._still_for.copy()  # noqa: SLF001
+        self._policy, self._once_adopted = copy.deepcopy((other._policy, other._once_adopted))  # noqa: SLF001
 
     def forget_movement(self) -> None:
         """Choose the next steps afresh, since earlier jumps were to other models."""
@@ -174,93 +191,101 @@ class Publisher:
         old: Version,
         forced: set[str],
         target: DownlinkTarget,
-        per_client_models: bool,
     ) -> tuple[dict[str, LatticeTensor], dict[str, Change | None]]:
         before = self._find_roles(model)
         contents = self._contents
         lossy = {
             n: x for n, x in model.items() if n not in forced and contents[n].role is not Role.EXACT
         }
-        moved = {} if per_client_models else {n: lossy[n] for n in before if n in lossy}
+        moved = {n: lossy[n] for n in before if n in lossy}
         stride = stride_for(moved.values())
-        moves = {n: Movement.of(x, before[n], contents[n], stride) for n, x in moved.items()}
+        moves = _each(lambda n: Movement.of(moved[n], before[n], contents[n], stride), moved)
         weights = {
             n: (moved[n].size, move) for n, move in moves.items() if contents[n].role.is_weight
         }
         self._policy.plan(target, weights)
-        is_plain_start = not (self.last or per_client_models or self._compressor)
+        is_plain_start = not (self.last or self._compressor)
         rough = self._policy.rough(lossy, contents) if is_plain_start else {}
         # Clients need a frozen tensor as the server has it, so a rough one is refined at once.
         self.is_rough = bool(rough)
         self._still_for.update(dict.fromkeys(rough, _STILL_UNTIL_FROZEN - 1))
 
-        new, gaps = {}, {}
-        for name, x in model.items():
-            held, content = old.get(name), contents[name]
+        gaps: dict[str, Array] = {}
+        changes: dict[str, Change | None] = dict.fromkeys(model.keys() - old.keys())
+
+        def advance(name: str) -> LatticeTensor | None:
+            """Return None for a tensor that is left to the compressor."""
+            x, held, content = model[name], old.get(name), contents[name]
             lattice: Lattice | None = held.lattice if held else None
             if name not in lossy:
                 lattice = EXACT
             elif name in rough:
                 lattice = rough[name]
             elif held and name not in before and self._may_stay(name, x, held):
-                new[name] = held
-                continue
-            elif (
-                held and not per_client_models and (gap := self._gap(x, held, content)) is not None
-            ):
+                return held
+            elif held and (gap := self._gap(x, held, content)) is not None:
                 gaps[name] = gap
-                continue
+                return None
             elif name in moves:
                 lattice = self._policy.moved(name, x, content, moves[name], lattice)
-                if held and (
-                    band := self._policy.band(name, content, moves[name], held.lattice, lattice)
-                ):
-                    new[name] = rounded_lazily(x, lattice, held, band)
-                    continue
+                if held and isinstance(lattice, Uniform) and _is_plain(content):
+                    band = self._policy.band(name, content, moves[name], held.lattice, lattice)
+                    tensor, delta = moved_towards(x, lattice, held, band)
+                    changes.update({name: delta} if delta else {})
+                    return tensor
             else:
                 lattice = first_lattice(x, content, lattice)
-            new[name] = rounded(x, lattice, content)
-        changes: dict[str, Change | None] = {}
-        for name, delta in self._compressed_deltas(gaps).items():
+            return rounded(x, lattice, content)
+
+        def note_change(name: str) -> None:
+            digest = new[name].digest  # Worked out here, in a thread.
+            if name not in changes and digest != old[name].digest:
+                changes[name] = LatticeDelta.between(old[name], new[name])
+
+        new = {name: tensor for name, tensor in _each(advance, model).items() if tensor}
+        for name, delta in self._compressed_deltas(
+            {n: gaps[n] for n in model if n in gaps}
+        ).items():
             x, new[name] = model[name], delta.apply(old[name], old[name].tensor_spec)
             if _is_near(new[name], x):
                 changes[name] = delta
             else:
                 new[name] = rounded(x, first_lattice(x, contents[name]), contents[name])
-        for name, tensor in new.items():
-            if name not in old:
-                changes[name] = None
-            elif name not in changes and tensor.digest != old[name].digest:
-                changes[name] = LatticeDelta.between(old[name], tensor)
+        _each(note_change, model)
         return new, changes
 
     def _find_roles(self, model: Mapping[str, Array]) -> dict[str, Array]:
         """Bring the contents up to date. Return what each tensor that has moved was before."""
-        earlier, self._contents, moved = self._contents, {}, {}
-        for name, x in model.items():
-            if not self._finds_roles or tensor_roles.must_be_exact(x):
-                self._contents[name] = Content(Role.EXACT)
-                continue
-            before, known = self.last.exact.get(name) if self.last else None, earlier.get(name)
-            if before is None or before.shape != x.shape or not tensors.can_round(before):
-                self._contents[name], self._still_for[name] = tensor_roles.content_of(x), 0
-            elif tensor_roles.barely_differs(x, before, self.replied.dtypes.get(name)):
-                is_known = known and known.role is not Role.REPLACED and known.peak
-                self._contents[name] = known if known and is_known else tensor_roles.content_of(x)
-                self._still_for[name] += 1
-            else:
-                content = tensor_roles.content_of(x, known.scales if known else None)
-                if name in self._once_adopted and self.replied.roles.get(name) is Role.WEIGHT:
-                    content = _without_zeros(content)
-                is_replaced = self.replied.roles.get(name) is Role.REPLACED
-                if content.role not in (Role.DISCRETE, Role.EXACT) and (
-                    is_replaced or tensor_roles.was_replaced(x, before)
-                ):
-                    content = Content(
-                        Role.REPLACED, peak=tensors.peak(x), offset_bits=content.offset_bits
-                    )
-                self._contents[name], self._still_for[name], moved[name] = content, 0, before
-        return moved
+        found = _each(lambda name: self._examine(name, model[name]), model)
+        self._contents = {name: content for name, (content, _) in found.items()}
+        return {name: before for name, (_, before) in found.items() if before is not None}
+
+    def _examine(self, name: str, x: Array) -> tuple[Content, Array | None]:
+        if not self._finds_roles or tensor_roles.must_be_exact(x):
+            return Content(Role.EXACT), None
+        before, known = self.last.exact.get(name) if self.last else None, self._contents.get(name)
+        was_rounded = known is not None and known.role is not Role.EXACT
+        if (
+            before is None
+            or before.shape != x.shape
+            or not (was_rounded or tensors.can_round(before))
+        ):
+            self._still_for[name] = 0
+            return tensor_roles.content_of(x), None
+        if tensor_roles.barely_differs(x, before, self.replied.dtypes.get(name)):
+            self._still_for[name] += 1
+            is_known = known and known.role is not Role.REPLACED and known.peak
+            return known if known and is_known else tensor_roles.content_of(x), None
+        content = tensor_roles.content_of(x, known.scales if known else None)
+        if name in self._once_adopted and self.replied.roles.get(name) is Role.WEIGHT:
+            content = _without_zeros(content)
+        is_replaced = self.replied.roles.get(name) is Role.REPLACED
+        if content.role not in (Role.DISCRETE, Role.EXACT) and (
+            is_replaced or tensor_roles.was_replaced(x, before)
+        ):
+            content = Content(Role.REPLACED, peak=tensors.peak(x), offset_bits=content.offset_bits)
+        self._still_for[name] = 0
+        return content, before
 
     def _may_stay(self, name: str, x: Array, held: LatticeTensor) -> bool:
         """Whether a tensor that has not moved can keep the values that clients have."""
@@ -305,10 +330,12 @@ def _is_near(held: LatticeTensor, x: Array) -> bool:
     return tensor_roles.mean_magnitude(gap) <= _FARTHEST * tensor_roles.mean_magnitude(x)
 
 
-def _trimmed(history: tuple[Revision, ...], budget: int) -> tuple[Revision, ...]:
-    """Drop the oldest versions. The first one kept is only ever a base, so it needs no changes."""
-    spent, first = sum(revision.nbytes for revision in history[1:]), 0
-    while spent > budget and first < len(history) - 2:
-        first += 1
-        spent -= history[first].nbytes
-    return (replace(history[first], changes={}), *history[first + 1 :])
+def _is_plain(content: Content) -> bool:
+    """Whether rounding to nearest is all that it needs."""
+    return content.role is not Role.DISCRETE and not content.is_sparse
+
+
+def _each(work: Callable[[str], _Result], model: Mapping[str, Array]) -> dict[str, _Result]:
+    """Work on each of a model's tensors, in threads if it is large."""
+    results = parallel.each(work, model, sum(x.size for x in model.values()))
+    return dict(zip(model, results, strict=True))

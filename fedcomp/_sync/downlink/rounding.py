@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
-from fedcomp._arrays import tensors
-from fedcomp._arrays.tensors import FLOAT32, Array, DType, TensorSpec
+from fedcomp._arrays import backend, tensors
+from fedcomp._arrays.tensors import FLOAT32, Array, DType
 from fedcomp._sync import float_bits, tensor_roles
 from fedcomp._sync.lattice import EXACT, Lattice, LatticeTensor, Relative, SignedRelative, Uniform
 from fedcomp._sync.tensor_roles import Content, Role
 from fedcomp._wire.steps import finest_step, step_code
+
+from .changes import LatticeDelta
 
 # Before any movement has been seen, the model may be pretrained: about 8 bits a value.
 FIRST_STEP = 1 / 64
@@ -85,14 +87,21 @@ def rounded(x: Array, lattice: Lattice, content: Content | None) -> LatticeTenso
     return LatticeTensor(tensor.tensor_spec, lattice, integers)
 
 
-def rounded_lazily(x: Array, lattice: Lattice, held: LatticeTensor, band: float) -> LatticeTensor:
-    """Round to nearest, but let a value stay until it is ``band`` steps past the halfway point."""
-    assert isinstance(lattice, Uniform)
-    integers = held.predict(lattice)
-    for where, steps in lattice.in_steps(x):
-        moves = abs(steps - integers[where].astype(np.float32)) > 1 / 2 + band
-        np.copyto(integers[where], np.rint(steps), casting="unsafe", where=moves)
-    return LatticeTensor(TensorSpec.of(x), lattice, integers)
+def moved_towards(
+    x: Array, lattice: Uniform, held: LatticeTensor, band: float
+) -> tuple[LatticeTensor, LatticeDelta | None]:
+    """Round to nearest, but let a value stay until it is ``band`` steps past the halfway point.
+
+    Return the tensor, and the difference from the one ``held`` if there is any.
+    """
+    kernels, stays = backend.cpu(), lattice == held.lattice
+    old = held if stays else LatticeTensor(held.tensor_spec, lattice, held.predict(lattice))
+    flat = tensors.cast(lattice.evened(x), FLOAT32)
+    positions, moves = kernels.moves(flat, old.integers, lattice.step, band)
+    if stays and not len(positions):
+        return held, None
+    new = old.moved(lattice, lambda integers: kernels.add_at(integers, positions, moves))
+    return new, LatticeDelta.of_moves(positions, moves, new, stays=stays)
 
 
 def still_fits(held: LatticeTensor, x: Array, reply_type: DType | None) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedcomp._arrays import tensors
+from fedcomp._arrays import backend, tensors
 from fedcomp._arrays.tensors import Array
 from fedcomp._rate import steps
 from fedcomp._rate.controller import DownlinkTarget, TensorLimits
@@ -51,11 +51,20 @@ class Movement:
 
     @classmethod
     def of(cls, x: Array, before: Array, content: Content, stride: int) -> "Movement":
-        change = tensors.widen(x) - tensors.widen(before)
-        even = (content.scales.divide(change) if content.scales else change).reshape(-1)
-        energy, mass = tensors.energy(even), tensors.magnitude_stats(even).mass
-        rms = math.sqrt((tensors.energy(change) if content.scales else energy) / x.size)
-        return cls(np.abs(even[::stride], dtype=float), energy / mass if mass else 0, rms)
+        new, old = (tensors.widen(y).reshape(-1) for y in (x, before))
+        if content.scales or not new.dtype == old.dtype == tensors.FLOAT32:
+            change = new - old
+            even = (content.scales.divide(change) if content.scales else change).reshape(-1)
+            sample, mass = even[::stride], tensors.magnitude_stats(even).mass
+            energy, whole = tensors.energy(even), tensors.energy(change)
+        else:
+            sample, (mass, energy) = (
+                new[::stride] - old[::stride],
+                backend.cpu().change_sums(new, old),
+            )
+            whole = energy
+        size = energy / mass if mass else 0
+        return cls(np.abs(sample, dtype=float), size, math.sqrt(whole / x.size))
 
 
 class StepPolicy:

@@ -63,7 +63,7 @@ class Folding:
         if self._round:  # The strategy went on without offering its model.
             self.stop()
         self._round = None
-        if len(sent.history) > 1:
+        if sent.number:
             weights = {n: count for n, count in folds.items() if sent.roles.get(n) is Role.WEIGHT}
             self.open(self.narrow(weights, sent.exact, fingerprint(seed, sent.digest)), sent)
         return self._round[0] if self._round else None

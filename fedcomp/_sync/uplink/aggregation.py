@@ -11,7 +11,7 @@ from fedcomp._rate.steps import stride_for
 
 _VALUES = 2048  # About how many are kept of each reply.
 _VALUES_FOR_EACH_REPLY = 8  # With fewer, weights could be fitted to anything.
-_FEWEST_CLEAR = 32
+_STILL_VALUES, _FEWEST_CLEAR = 2**14, 32
 # A fit fails if it leaves the first share of the move's energy. Under the second it is precise.
 _UNEXPLAINED, _PRECISE = 0.05, 1e-3
 _GAIN_TOLERANCE = 0.01
@@ -65,6 +65,7 @@ def still_share(before: Array, mean: Array, move: Array, itemsize: int) -> float
 
     Zeros do not count, since a server that prunes keeps them on purpose.
     """
+    before, mean, move = (x[:: stride_for([x], _STILL_VALUES)] for x in (before, mean, move))
     rounding = _rounding(before, itemsize)
     is_clear = (np.abs(mean) > 64 * rounding) & (before != 0)
     still = int(np.count_nonzero(is_clear & (np.abs(move) <= rounding)))

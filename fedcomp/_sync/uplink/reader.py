@@ -176,6 +176,26 @@ class Upload:
         )
         return Role.UNEVEN if is_scaled else Role.WEIGHT
 
+    def is_plain_update(self, name: str) -> bool:
+        """Whether a tensor is the server's plus an :meth:`update`, and is shown as float32."""
+        tensor = self._tensors[name]
+        way, _, zeros = [*tensor.field, None, None, None][:3]
+        return (
+            tensor.base_name is not None
+            and self.tensor_spec(name).dtype == tensors.FLOAT32
+            and type(way) is int
+            and (way == Way.UPDATE or (way == Way.SCALED and zeros is None))
+        )
+
+    def update(self, name: str) -> Array:
+        """Return a plain update. It is finite, as is its sum with any rounded tensor."""
+        way, *rest = self._tensors[name].field
+        with reading(f"tensor {name!r}"):
+            update = self._scaled_update(rest if way == Way.SCALED else [None, None, *rest], name)
+            if way == Way.SCALED and not math.isfinite(tensors.peak(update)):
+                raise PayloadError("the update is not finite")
+        return update
+
     def decode(self, name: str) -> Array:
         values, dtype = self._read(name), self.tensor_spec(name).dtype
         # Widening is exact, and unlike a cast it keeps infinities.
@@ -238,12 +258,13 @@ class Upload:
         return values
 
     def _add_scaled(self, values: Array, rest: list[Any], name: str) -> Array:
-        scales, zeros, *entry = rest
-        update = self._methods.read(entry, self.layout[name].widened()).decode()
         with np.errstate(over="ignore", invalid="ignore"):
-            values += (
-                update if scales is None else read_scales(scales, values.shape).multiply(update)
-            )
-        if zeros is not None:
+            values += self._scaled_update(rest, name)
+        if (zeros := rest[1]) is not None:
             values[read_zeros(zeros, self._base[name].values())] = 0
         return values
+
+    def _scaled_update(self, rest: list[Any], name: str) -> Array:
+        scales, _, *entry = rest
+        update = self._methods.read(entry, self.layout[name].widened()).decode()
+        return update if scales is None else read_scales(scales, update.shape).multiply(update)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,62 +16,107 @@ from fedcomp._sync.downlink.publication import Publication
 from fedcomp._sync.messages import LazyTensor
 from fedcomp._sync.tensor_roles import Role
 from fedcomp._sync.zeros import may_have_meant_zeros, meant_zeros
+from fedcomp_kernels import parallel
 
+from .mean import Summand
 from .reader import Upload
-from .sampler import Noise, UpdateSampler
+from .sampler import Noise, Sample, UpdateSampler, measuring_stride, sampled_update
 from .steps import Update, is_uneven
 
 
-def checked_tensors(
-    upload: Upload, sent: Publication, node: int, sampler: UpdateSampler | None, norm: float | None
-) -> dict[str, LazyTensor]:
-    """Decode each tensor once now, since a failure inside the strategy would end the run.
+class _Seen(NamedTuple):
+    """What one tensor showed. ``energy`` is that of its update, if that counts towards a norm."""
 
-    An update that rounding has made longer than ``norm`` is scaled back to it.
+    sample: Sample | None = None
+    has_new_nan: bool = False
+    energy: float | None = None
+    is_summed: bool = False
+
+
+def checked_tensors(
+    upload: Upload,
+    sent: Publication,
+    node: int,
+    sampler: UpdateSampler | None,
+    norm: float | None,
+    summand: Summand | None,
+) -> dict[str, LazyTensor]:
+    """Decode each tensor now, since a failure inside the strategy would end the run.
+
+    An update that rounding has made longer than ``norm`` is scaled back to it. Otherwise updates
+    are added to the ``summand``'s mean as they are decoded.
     """
-    energy, clipped = 0.0, set()
-    for name in upload.layout:
-        values, exact = upload.decode(name), sent.exact.get(name)
-        if _has_nan(values) and not _has_nan(exact):
+    total = sum(x.size for x in sent.exact.values())
+
+    def examine(name: str) -> _Seen:
+        stride = measuring_stride(sent.exact[name], total) if sampler and name in sent.exact else 0
+        if norm or not upload.is_plain_update(name) or sent.roles[name] is Role.EXACT:
+            return _examine_values(upload, name, sent, stride, has_norm=bool(norm))
+        update, sample = None if upload.is_unchanged(name) else upload.update(name), None
+        if summand:
+            summand.mean.add(name, update, summand)
+        if stride and update is not None:
+            values = np.ascontiguousarray(update.reshape(-1)[::stride])
+            sample = _sample(upload, name, values, stride, upload.role(name), sent)
+        return _Seen(sample, is_summed=bool(summand))
+
+    seen = dict(zip(upload.layout, parallel.each(examine, upload.layout, total), strict=True))
+    for name, found in seen.items():
+        if found.has_new_nan:
             log.warn(f"node {node} returned NaN in tensor {name!r:.200}")
-        is_comparable = exact is not None and exact.shape == values.shape
-        if sampler and is_comparable and not upload.is_unchanged(name):
-            _sample(sampler, upload, name, values, sent)
-        if norm and is_comparable and tensors.can_round(values) and tensors.can_round(exact):
-            energy += float(np.sum(np.subtract(values, sent.exact[name], dtype=float) ** 2))
-            clipped.add(name)
+        if sampler and found.sample:
+            sampler.add_update(name, found.sample, sent.exact, sent.version)
+    energy = sum(found.energy or 0 for found in seen.values())
     share = norm / math.sqrt(energy) if norm and energy > norm**2 else 1
+    clipped = {name for name, found in seen.items() if share != 1 and found.energy is not None}
 
     def decode(name: str) -> Array:
         values = upload.decode(name)
-        if share == 1 or name not in clipped:
+        if name not in clipped:
             return values
         exact = sent.exact[name].astype(float)
         return np.asarray(tensors.cast(np.asarray(exact + share * (values - exact)), values.dtype))
 
     return {
-        name: LazyTensor(upload.tensor_spec(name), functools.partial(decode, name))
-        for name in upload.layout
+        name: LazyTensor(
+            upload.tensor_spec(name),
+            functools.partial(decode, name),
+            summand if found.is_summed else None,
+        )
+        for name, found in seen.items()
     }
 
 
+def _examine_values(
+    upload: Upload, name: str, sent: Publication, stride: int, *, has_norm: bool
+) -> _Seen:
+    """A ``stride`` of 0 asks for no sample."""
+    values, exact = upload.decode(name), sent.exact.get(name)
+    seen = _Seen(has_new_nan=_has_nan(values) and not _has_nan(exact))
+    if exact is None or exact.shape != values.shape or not (stride or has_norm):
+        return seen
+    if not (tensors.can_round(values) and tensors.can_round(exact)):
+        return seen
+    if has_norm:
+        seen = seen._replace(energy=float(np.sum(np.subtract(values, exact, dtype=float) ** 2)))
+    if not stride or upload.is_unchanged(name) or values.size <= 1:
+        return seen
+    role = upload.role(name) or _role_by_content(values, exact, sent.roles[name])
+    update = sampled_update(values, exact, stride)
+    return seen._replace(sample=_sample(upload, name, update, stride, role, sent))
+
+
 def _sample(
-    sampler: UpdateSampler, upload: Upload, name: str, values: Array, sent: Publication
-) -> None:
-    exact = sent.exact[name]
-    if tensor_roles.must_be_exact(values) or tensor_roles.must_be_exact(exact):
-        return
-    role, noise = upload.role(name), upload.noise(name)
+    upload: Upload, name: str, update: Array, stride: int, role: Role | None, sent: Publication
+) -> Sample | None:
+    noise, is_weight = upload.noise(name), upload.role(name) is Role.WEIGHT
     if noise is None:  # The first format does not say, but a rate implies it.
-        method = upload.uplink.method_for(name, values.shape)
-        noise = (
-            nominal_noise(method.bits) if role is Role.WEIGHT and isinstance(method, Entropy) else 0
-        )
-    if role is Role.WEIGHT and sent.roles[name] in (Role.UNEVEN, Role.SPARSE):
+        method = upload.uplink.method_for(name, upload.layout[name].shape)
+        noise = nominal_noise(method.bits) if is_weight and isinstance(method, Entropy) else 0
+    if is_weight and sent.roles[name] in (Role.UNEVEN, Role.SPARSE):
         role = sent.roles[name]
-    if role := role or _role_by_content(values, exact, sent.roles[name]):
-        found = Noise(noise, upload.is_dense(name), upload.folds(name))
-        sampler.add(name, values, sent.exact, sent.version, role, found)
+    found = Noise(noise, upload.is_dense(name), upload.folds(name))
+    return Sample(update, stride, role, found) if role else None
 
 
 def _role_by_content(values: Array, exact: Array, sent_role: Role) -> Role | None:

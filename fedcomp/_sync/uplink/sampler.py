@@ -20,7 +20,7 @@ from .aggregation import MeanCheck, still_share
 
 # Tensors are measured whole until a model has this many values. A larger one is sampled down to
 # that, which bounds the memory, but no tensor to under the second number.
-_MOST_VALUES, _FEWEST_OF_A_TENSOR = 2**22, 2**14
+MOST_VALUES, _FEWEST_OF_A_TENSOR = 2**22, 2**14
 # Fewer values than this that carry a rounding error say nothing of stiffness.
 _FEWEST_PROBES = 32
 _LEAST_ENERGY = 2.0**-200  # Below this, float32 could not scale an error up.
@@ -39,6 +39,15 @@ class Noise(NamedTuple):
     share: float = 0
     is_dense: bool = False
     folds: float = 0
+
+
+class Sample(NamedTuple):
+    """Every ``stride``-th value of one reply's update to one tensor, and how that travelled."""
+
+    update: Array
+    stride: int
+    role: Role
+    noise: Noise
 
 
 @dataclass
@@ -85,19 +94,18 @@ class UpdateSampler:
         noise: Noise,
     ) -> None:
         """Take in one tensor of a reply."""
+        stride = measuring_stride(exact[name], sum(x.size for x in exact.values()))
+        update = sampled_update(reply, exact[name], stride)
+        self.add_update(name, Sample(update, stride, role, noise), exact, version)
+
+    def add_update(
+        self, name: str, sample: Sample, exact: Mapping[str, Array], version: Version
+    ) -> None:
+        update, stride, role, noise = sample
         _, tallies = self._models.setdefault(id(version), (version, {}))
         if name not in tallies:
-            stride = measuring_stride(name, exact)
-            values = tensors.widen(exact[name].reshape(-1)[::stride])
-            error = probe = self._probes.pop(name, np.zeros(0))
-            if len(error) != len(values):
-                error = probe = _difference(version[name].values(), values, stride)
-                if isinstance(lattice := version[name].lattice, Uniform):
-                    nearest = LatticeTensor.nearest(exact[name], lattice)
-                    probe = _difference(nearest.values(), values, stride)
-            tallies[name] = _Tally(stride, values, error, probe, np.zeros_like(error))
+            tallies[name] = self._new_tally(name, exact[name], version[name], stride)
         tally = tallies[name]
-        update = _difference(reply, tally.exact, tally.stride)
         stats = tensors.magnitude_stats(update)
         if tensors.in_lossy_range(stats.peak):
             energy = dot(update, update) / (1 + noise.share)
@@ -110,13 +118,25 @@ class UpdateSampler:
             may_watch = self._checks_mean and role.is_weight and tally.roles.total() == 1
             self._mean_check.add(name, update, may_watch=may_watch)
 
+    def _new_tally(self, name: str, exact: Array, held: LatticeTensor, stride: int) -> _Tally:
+        sample = exact.reshape(-1)[::stride].copy()
+        values = tensors.widen(sample)
+        error = probe = self._probes.pop(name, np.zeros(0))
+        if len(error) != len(values):
+            error = probe = _difference(held.sample(stride), values, 1)
+            if held.plain_step:
+                probe = _difference(LatticeTensor.nearest(sample, held.lattice).values(), values, 1)
+            elif isinstance(held.lattice, Uniform):
+                nearest = LatticeTensor.nearest(exact, held.lattice)
+                probe = _difference(nearest.values(), values, stride)
+        return _Tally(stride, values, error, probe, np.zeros_like(error))
+
     def note_adoption(self, aggregate: Mapping[str, Array], adopted: Mapping[str, Array]) -> None:
         """An adopted tensor is published without error, so what adopting added is its probe."""
         self._probes = {}
+        total = sum(x.size for x in aggregate.values())
         for name, x in adopted.items():
-            stride = measuring_stride(name, aggregate)
-            sample = tensors.widen(aggregate[name].reshape(-1)[::stride])
-            self._probes[name] = _difference(x, sample, stride)
+            self._probes[name] = sampled_update(x, aggregate[name], measuring_stride(x, total))
 
     def forget_last_round(self) -> None:
         """For a round that updates other values than the last one did, so cannot be compared."""
@@ -160,11 +180,12 @@ class UpdateSampler:
                 is_mean = self._mean_check.is_mean(tally.exact, move, last, after.itemsize, cohort)
         self._earlier[name] = _Round(tally.probe, mean, move)
         stiffness, variance = _stiffness(tally.error, tally.probe, mean, earlier)
+        centred = tally.exact - tally.exact.dtype.type(tally.exact.mean(dtype=float))
         return role, UpdateStats(
             values=size,
             replies=replies,
             weight=tensor_roles.mean_magnitude(tally.exact),
-            spread=float(tally.exact.var(dtype=float)),
+            spread=dot(centred, centred) / size,
             update=tally.mass / replies / size,
             energy=tally.energy / replies / size,
             noise=tally.noise / replies / size,
@@ -181,9 +202,13 @@ class UpdateSampler:
         )
 
 
-def measuring_stride(name: str, model: Mapping[str, Array]) -> int:
-    x, total = model[name], sum(x.size for x in model.values())
-    return stride_for([x], max(x.size * _MOST_VALUES // total, _FEWEST_OF_A_TENSOR))
+def sampled_update(x: Array, exact: Array, stride: int) -> Array:
+    return _difference(x, tensors.widen(exact.reshape(-1)[::stride]), stride)
+
+
+def measuring_stride(x: Array, total: int) -> int:
+    """Return the stride at which to measure a tensor, in a model of ``total`` values."""
+    return stride_for([x], max(x.size * MOST_VALUES // max(total, 1), _FEWEST_OF_A_TENSOR))
 
 
 def _aggregate(mean: Array, earlier: _Round | None) -> float:

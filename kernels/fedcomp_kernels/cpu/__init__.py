@@ -18,19 +18,30 @@ from fedcomp_kernels.reference import Bytes, Floats, largest, materialize, packe
 
 from . import loops
 from .folding import fold, unfold
+from .integers import add_at, moves
+from .scaling import add_weighted, scale_in_place, scale_lines
+from .sums import change_sums, line_sums, reply_sums
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
 __all__ = [
+    "add_at",
+    "add_weighted",
+    "change_sums",
     "dot",
     "fold",
     "gather",
     "largest",
+    "line_sums",
     "magnitude_stats_all",
+    "moves",
     "pack_bits",
     "quantize_all",
     "quantize_pack",
+    "reply_sums",
     "round_segments",
     "round_sparse",
+    "scale_in_place",
+    "scale_lines",
     "unfold",
     "unpack_bits",
     "unpack_dequantize",
@@ -41,6 +52,10 @@ _NO_TABLE = frozen(np.empty(0), float32)
 
 
 def magnitude_stats_all(operands: Sequence[Any]) -> list[MagnitudeStats]:
+    if len(operands) == 1 and len(operands[0]) <= _CHUNK:  # Most calls, so they take a short cut.
+        peak, mass = loops.magnitude_stats(_chunk(operands[0], 0))
+        return [MagnitudeStats(float(uint32(peak).view(float32)), mass)]
+
     def measure(task: tuple[int, int]) -> tuple[int, int, float]:
         return task[0], *loops.magnitude_stats(_chunk(operands[task[0]], task[1]))
 

@@ -1,6 +1,7 @@
 """Folding on a CPU, a tile of columns at a time. See ``fedcomp_kernels.folding``."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from fedcomp_kernels.reference import Floats, materialize
 from .loops import noise_word
 
 # A tile fits a second-level cache. Its rows are not a power of two apart, or they would collide.
-_TILE, _TILE_STRIDE = 1024, 1040
-_COLUMNS_OF_A_TASK = 8 * _TILE
+_TILE, _TILE_STRIDE = 512, 528
+_COLUMNS_OF_A_TASK = 16 * _TILE
 
 
 def fold(x: Any, columns: int, seed: int) -> Floats:
@@ -24,14 +25,22 @@ def fold(x: Any, columns: int, seed: int) -> Floats:
     return sums
 
 
-def unfold(sums: Floats, count: int, seed: int) -> Floats:
+def unfold(sums: Any, count: int, seed: int, gain: float = 1) -> Floats:
+    """The sums may be integers, and are multiplied by ``gain`` as they are read."""
     values = np.empty(count, float32)
-    _run(_unfold, frozen(sums, float32), values, count, len(sums) // ROWS, seed)
+    _run(
+        partial(_unfold, float32(gain)),
+        frozen(sums, sums.dtype.type),
+        values,
+        count,
+        len(sums) // ROWS,
+        seed,
+    )
     return values
 
 
 def _run(
-    loop: Callable[..., None], source: Floats, target: Floats, count: int, columns: int, seed: int
+    loop: Callable[..., None], source: Any, target: Floats, count: int, columns: int, seed: int
 ) -> None:
     layout = columns, shifts(count, columns, seed), *map(uint32, noise.keys(seed))
 
@@ -42,15 +51,33 @@ def _run(
 
 
 @inlined
-def _hadamard(tile: Any, width: Any) -> None:
-    """Two stages in each pass."""
-    for gap in 1, 4, 16:
-        for group in range(ROWS // 4):
-            row = group // gap * 4 * gap + group % gap
-            a, b, c, d = tile[row], tile[row + gap], tile[row + 2 * gap], tile[row + 3 * gap]
-            for i in range(width):
-                p, q, r, s = a[i] + b[i], a[i] - b[i], c[i] + d[i], c[i] - d[i]
-                a[i], b[i], c[i], d[i] = p + r, q + s, p - r, q - s
+def _three_stages(tile: Any, first: Any, gap: Any) -> None:
+    """Mix eight rows. Since ``gap`` is a constant, LLVM sees that they do not overlap."""
+    for column in range(_TILE):
+        i, step = uint64(first + column), uint64(gap)
+        j, k, m = i + step, i + uint64(2) * step, i + uint64(3) * step
+        half = uint64(4) * step
+        a, b, c, d = tile[i], tile[j], tile[k], tile[m]
+        e, f, g, h = tile[i + half], tile[j + half], tile[k + half], tile[m + half]
+        a, b, c, d, e, f, g, h = a + b, a - b, c + d, c - d, e + f, e - f, g + h, g - h
+        a, b, c, d, e, f, g, h = a + c, b + d, a - c, b - d, e + g, f + h, e - g, f - h
+        tile[i], tile[j], tile[k], tile[m] = a + e, b + f, c + g, d + h
+        tile[i + half], tile[j + half], tile[k + half], tile[m + half] = a - e, b - f, c - g, d - h
+
+
+@inlined
+def _hadamard(flat_tile: Any) -> None:
+    for group in range(8):
+        _three_stages(flat_tile, 8 * group * _TILE_STRIDE, _TILE_STRIDE)
+    for group in range(8):
+        _three_stages(flat_tile, group * _TILE_STRIDE, 8 * _TILE_STRIDE)
+
+
+@compiled
+def _new_tile() -> Any:
+    """Return it flat, starting on a cache line."""
+    room = np.zeros(ROWS * _TILE_STRIDE + 16, float32)
+    return room[int(np.int64(room.ctypes.data) * -1 % 64) // 4 :][: ROWS * _TILE_STRIDE]
 
 
 @inlined
@@ -75,7 +102,8 @@ def _runs(count: Any, columns: Any, number: Any, column: Any, width: Any) -> Any
 def _fold(
     x: Any, sums: Any, low: int, high: int, columns: int, offsets: Any, first: Any, second: Any
 ) -> None:
-    tile, words = np.empty((ROWS, _TILE_STRIDE), float32), np.empty(_TILE, uint32)
+    flat_tile, words = _new_tile(), np.empty(_TILE, uint32)
+    tile = flat_tile.reshape(ROWS, _TILE_STRIDE)
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
         tile[:, :width] = 0
@@ -88,7 +116,7 @@ def _fold(
                 for i in range(length):
                     value, j = x[uint64(place + i)], uint64(at + i)
                     row[j] += -value if uint32(words[j] & bit) else value
-        _hadamard(tile, width)
+        _hadamard(flat_tile)
         for number in range(ROWS):
             for i in range(width):
                 sums[uint64(number * columns + start + i)] = tile[number, i] * ORTHONORMAL
@@ -96,15 +124,24 @@ def _fold(
 
 @compiled
 def _unfold(
-    sums: Any, x: Any, low: int, high: int, columns: int, offsets: Any, first: Any, second: Any
+    gain: Any,
+    sums: Any,
+    x: Any,
+    low: int,
+    high: int,
+    columns: int,
+    offsets: Any,
+    first: Any,
+    second: Any,
 ) -> None:
-    tile, words = np.empty((ROWS, _TILE_STRIDE), float32), np.empty(_TILE, uint32)
+    flat_tile, words = _new_tile(), np.empty(_TILE, uint32)
+    tile = flat_tile.reshape(ROWS, _TILE_STRIDE)
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
         for number in range(ROWS):
             for i in range(width):
-                tile[number, i] = sums[uint64(number * columns + start + i)]
-        _hadamard(tile, width)
+                tile[number, i] = float32(sums[uint64(number * columns + start + i)]) * gain
+        _hadamard(flat_tile)
         for number in range(len(offsets)):
             if number % SIGNS_IN_A_WORD == 0:
                 index = number // SIGNS_IN_A_WORD * columns + start

@@ -7,13 +7,14 @@ Numba widens integer arithmetic to 64 bits unless every result is cast back, hen
 from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import float32, float64, int32, uint8, uint32, uint64
 
 from fedcomp_kernels.jit import compiled, inlined
 from fedcomp_kernels.noise import FIRST_MULTIPLIER, SECOND_MULTIPLIER, STRIDE
 from fedcomp_kernels.reference import SMALLEST_SCALE
 
-_BLOCK = 4096
+BLOCK = 4096
 
 
 @inlined
@@ -156,11 +157,11 @@ def quantize_pack(
     """``origin`` is the index of x[0] in its tensor. An empty table means linear levels."""
     top = float32(top_code)
     limit = float32(np.inf) if len(table) else top
-    scaled = np.empty(_BLOCK, float32)
-    codes = np.empty(_BLOCK, uint8)
+    scaled = np.empty(BLOCK, float32)
+    codes = np.empty(BLOCK, uint8)
     patterns, scale_patterns = x.view(uint32), scales.view(uint32)
-    for start in range(0, len(x), _BLOCK):
-        size, at = min(_BLOCK, len(x) - start), origin + start
+    for start in range(0, len(x), BLOCK):
+        size, at = min(BLOCK, len(x) - start), origin + start
         for offset in range(0, size, group):
             low = start + offset
             index = low // group
@@ -192,18 +193,18 @@ def quantize_pack(
             for i in range(size):
                 codes[i] = scaled[i] > 0
         codes[size:] = 0
-        _pack_block(codes, bits, data[start // 8 * bits : (start + _BLOCK) // 8 * bits])
+        _pack_block(codes, bits, data[start // 8 * bits : (start + BLOCK) // 8 * bits])
 
 
 @compiled
 def unpack_dequantize(
     data: Any, steps: Any, bits: int, top: int, group: int, table: Any, out: Any
 ) -> None:
-    codes = np.empty(_BLOCK, uint8)
+    codes = np.empty(BLOCK, uint8)
     spacing, lowest = float32(1 if bits > 1 else 2), float32(top)
-    for start in range(0, len(out), _BLOCK):
-        _unpack_block(data[start // 8 * bits : (start + _BLOCK) // 8 * bits], bits, codes)
-        for low in range(start, min(start + _BLOCK, len(out)), group):
+    for start in range(0, len(out), BLOCK):
+        _unpack_block(data[start // 8 * bits : (start + BLOCK) // 8 * bits], bits, codes)
+        for low in range(start, min(start + BLOCK, len(out)), group):
             step = steps[low // group]
             source, target = codes[low - start :], out[low : low + group]
             if len(table):
@@ -216,23 +217,49 @@ def unpack_dequantize(
 
 @compiled
 def pack_bits(x: Any, data: Any) -> None:
-    codes = np.empty(_BLOCK, uint8)
-    for start in range(0, len(x), _BLOCK):
-        values = x[start : start + _BLOCK]
+    codes = np.empty(BLOCK, uint8)
+    for start in range(0, len(x), BLOCK):
+        values = x[start : start + BLOCK]
         for i in range(len(values)):
             codes[i] = values[i] > float32(0.5)
         codes[len(values) :] = 0
-        _pack_block(codes, 1, data[start // 8 : (start + _BLOCK) // 8])
+        _pack_block(codes, 1, data[start // 8 : (start + BLOCK) // 8])
 
 
 @compiled
 def unpack_bits(data: Any, out: Any) -> None:
-    codes = np.empty(_BLOCK, uint8)
-    for start in range(0, len(out), _BLOCK):
-        _unpack_block(data[start // 8 : (start + _BLOCK) // 8], 1, codes)
-        target = out[start : start + _BLOCK]
+    codes = np.empty(BLOCK, uint8)
+    for start in range(0, len(out), BLOCK):
+        _unpack_block(data[start // 8 : (start + BLOCK) // 8], 1, codes)
+        target = out[start : start + BLOCK]
         for i in range(len(target)):
             target[i] = codes[i]
+
+
+@inlined
+def append_non_zeros(block: Any, offset: Any, positions: Any, integers: Any, count: Any) -> Any:
+    """List a whole block's non-zeros from ``count`` on. Up to three more places are written."""
+    for start in range(0, BLOCK, 64):
+        run, mask = block[start : start + 64], uint64(0)
+        for i in range(64):
+            mask |= uint64(run[i] != 0) << uint64(i)
+        end = count + _count_ones(mask)
+        while count < end:  # Four at a time, since the end of a shorter loop is mispredicted.
+            for _ in range(4):
+                at = uint64(trailing_zeros(mask)) & uint64(63)
+                positions[count], integers[count] = uint64(offset + start) + at, run[at]
+                count, mask = count + uint64(1), mask & mask - uint64(1)
+        count = end
+    return count
+
+
+@inlined
+def _count_ones(word: Any) -> Any:
+    """LLVM knows this for the processor's own instruction."""
+    word -= word >> uint64(1) & uint64(0x5555555555555555)
+    word = (word & uint64(0x3333333333333333)) + (word >> uint64(2) & uint64(0x3333333333333333))
+    word = word + (word >> uint64(4)) & uint64(0x0F0F0F0F0F0F0F0F)
+    return word * uint64(0x0101010101010101) >> uint64(56)
 
 
 @compiled
@@ -248,13 +275,10 @@ def round_sparse(
     integers: Any,
 ) -> int:
     """x[0] has the index ``origin`` in its tensor, and the position ``offset`` in its segment."""
-    rounded = np.empty(_BLOCK, int32)
-    flags = np.empty(_BLOCK, uint8)
-    flag_words = flags.view(uint64)
-    busy = np.empty(_BLOCK // 8 + 1, uint32)
+    rounded = np.empty(BLOCK, int32)
     count = uint64(0)
-    for start in range(0, len(x), _BLOCK):
-        values = x[start : start + _BLOCK]
+    for start in range(0, len(x), BLOCK):
+        values = x[start : start + BLOCK]
         if stochastic:
             for i in range(len(values)):
                 chance = _uniform(origin + start + i, first, second)
@@ -263,17 +287,5 @@ def round_sparse(
             for i in range(len(values)):
                 rounded[i] = int32(np.rint(values[i] * factor))
         rounded[len(values) :] = 0
-        for i in range(_BLOCK):
-            flags[i] = rounded[i] != 0
-        # Non-zeros fall at random, so both compactions always store and only sometimes advance.
-        found = uint64(0)
-        for i in range(_BLOCK // 8):
-            busy[found] = 8 * i
-            found += uint64(flag_words[i] != 0)
-        for i in range(found):
-            for lane in range(8):
-                at = uint64(busy[i]) + uint64(lane)
-                positions[count] = uint64(offset + start) + at
-                integers[count] = rounded[at]
-                count += uint64(flags[at])
+        count = append_non_zeros(rounded, offset + start, positions, integers, count)
     return int(count)

@@ -8,7 +8,8 @@ operands launch once for each dtype among them, and wait for the device once for
 from .batch import gather, magnitude_stats_all
 from .dense import pack_bits, quantize_all, quantize_pack, unpack_bits, unpack_dequantize
 from .folding import fold, unfold
-from .sparse import largest, round_segments
+from .rice import rice_encode
+from .sparse import largest, round_segments, round_sparse
 from .transfer import fetch, place
 
 __all__ = [
@@ -21,7 +22,9 @@ __all__ = [
     "place",
     "quantize_all",
     "quantize_pack",
+    "rice_encode",
     "round_segments",
+    "round_sparse",
     "unfold",
     "unpack_bits",
     "unpack_dequantize",

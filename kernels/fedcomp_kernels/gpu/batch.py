@@ -14,7 +14,7 @@ from fedcomp_kernels.operands import RUN, Difference, MagnitudeStats
 from fedcomp_kernels.reference import LARGEST_HALF
 
 from .common import BLOCK, launch, signed_keys
-from .transfer import download
+from .transfer import download, to_device
 
 # A row of the table: the two addresses, the length, the step, two noise keys and one more float.
 _COLUMNS = tl.constexpr(7)
@@ -41,7 +41,7 @@ class Batch:
             addresses = (0 if part is None else part.data_ptr() for part in (x.values, x.base))
             step, extra = np.array([x.step, floats[i] if floats else 0], np.float32).view(np.int32)
             row[:] = *addresses, length, step, *(signed_keys(seeds[i]) if seeds else (0, 0)), extra
-        return torch.from_numpy(rows).to(self.device)
+        return to_device(rows, self.device)
 
     def blocks(
         self, block: int, chosen: Sequence[NDArray[np.int64] | None] = ()
@@ -53,7 +53,7 @@ class Batch:
             starts = np.arange(0, length, block) if numbers is None else numbers * block
             entries.append(starts + (row << 32))
         firsts = np.cumsum([0, *map(len, entries)]).tolist()
-        return torch.from_numpy(np.concatenate(entries)).to(self.device), firsts
+        return to_device(np.concatenate(entries), self.device), firsts
 
 
 def batches(operands: Sequence[Any]) -> Iterator[Batch]:
@@ -67,7 +67,7 @@ def magnitude_stats_all(operands: Sequence[Any]) -> list[MagnitudeStats]:
     results: dict[int, MagnitudeStats] = {}
     for batch in batches(operands):
         blocks, _ = batch.blocks(4 * BLOCK)
-        out = torch.zeros(len(batch.members), 2, device=batch.device)
+        out = torch.zeros(len(batch.members), 2, dtype=torch.float32, device=batch.device)
         arguments = batch.table(), blocks, out.view(torch.int32), out
         launch(
             _magnitude_stats,
@@ -89,7 +89,7 @@ def gather(operands: Sequence[Any], runs: Sequence[NDArray[np.int64] | None]) ->
     results = {}
     for batch in batches(operands):
         blocks, firsts = batch.blocks(block, runs)
-        out = torch.empty(len(blocks) * block, device=batch.device)
+        out = torch.empty(len(blocks) * block, dtype=torch.float32, device=batch.device)
         launch(
             _gather,
             len(blocks),

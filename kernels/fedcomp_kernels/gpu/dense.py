@@ -13,14 +13,14 @@ from fedcomp_kernels import reference
 from fedcomp_kernels.reference import Bytes, Floats, packed_size, top_level
 
 from .batch import batches, field, locate, read
-from .common import BLOCK, launch, round_randomly, signed_keys, uniform
+from .common import BLOCK, launch, signed_keys, uniform
 from .transfer import download
 
 _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 # Adding 1.5 * 2^23 rounds a small float to the even integer and leaves it in the low bits.
-_ROUNDER = tl.constexpr(12582912.0)
+_ROUNDER, _ROUNDER_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
 # Codes are stored as words of this type, or else int32.
-_WORDS = {1: torch.uint8, 2: torch.int16, 8: torch.uint8}
+_WORDS = {1: torch.uint8, 2: torch.uint8, 4: torch.int16}
 
 
 def quantize_pack(
@@ -83,7 +83,7 @@ def unpack_dequantize(
     out, block = scales.new_empty(count), max(BLOCK, group)
     levels = None if table is None else _on_device(reference.lookup(table).tobytes(), out.device)
     top = top_level(bits) if table is None else 1
-    arguments = out, count, data, len(data), scales, levels, bits, top, group, block
+    arguments = out, count, _as_words(data), scales, levels, bits, top, group, block
     launch(_unpack_dequantize, triton.cdiv(count, block), out.device, *arguments)
     return out
 
@@ -99,8 +99,14 @@ def unpack_bits(data: torch.Tensor, count: int) -> torch.Tensor:
     if len(data) != packed_size(count, 1):
         raise ValueError(f"{len(data)} bytes do not make {count} bits")
     out = data.new_empty(count, dtype=torch.float32)
-    launch(_unpack_bits, triton.cdiv(count, BLOCK), out.device, out, count, data, len(data), BLOCK)
+    launch(_unpack_bits, triton.cdiv(count, BLOCK), out.device, out, count, _as_words(data), BLOCK)
     return out
+
+
+def _as_words(data: torch.Tensor) -> torch.Tensor:
+    if len(data) % 4 or data.data_ptr() % 4 or not len(data):
+        data = torch.cat([data, data.new_zeros(4 - len(data) % 4)])
+    return data.view(torch.int32)
 
 
 class _Plan:
@@ -153,20 +159,18 @@ def _share_of_word(eight: tl.tensor, shift: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store_codes(out: tl.tensor, codes: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     program = tl.program_id(0).to(tl.int64)
-    if BITS == 8:
-        tl.store(
-            out + program * BLOCK + tl.arange(0, BLOCK), tl.reshape(codes, (BLOCK,)).to(tl.uint8)
-        )
+    fours = tl.sum(tl.reshape(codes, (BLOCK // 4, 4)) << (tl.arange(0, 4) * BITS)[None, :], axis=1)
+    if BITS == 2 or BITS == 4 or BITS == 8:
+        at = out + program * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
+        tl.store(at, fours.to(out.dtype.element_ty))
     else:
-        lanes = tl.arange(0, 8)[None, :]
-        eights = tl.reshape(codes, (BLOCK // 8, 8)).to(tl.int64 if BITS > 4 else tl.int32)
-        eights = tl.sum(eights << (lanes * BITS), axis=1)
-        if 8 % BITS == 0:
-            at = out + program * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
-            tl.store(at, eights.to(out.dtype.element_ty))
+        low, high = tl.split(tl.reshape(fours, (BLOCK // 8, 2)))
+        eights, lanes = low | high.to(tl.int64) << 4 * BITS, tl.arange(0, 8)[None, :]
+        if BITS == 1:
+            tl.store(out + program * (BLOCK // 8) + tl.arange(0, BLOCK // 8), eights.to(tl.uint8))
         else:
             # 32 codes fill BITS words. Storing single bytes reached 60% of a copy at 7 bits.
-            even, odd = tl.split(tl.reshape(eights.to(tl.int64), (BLOCK // 32, 2, 2)))
+            even, odd = tl.split(tl.reshape(eights, (BLOCK // 32, 2, 2)))
             first, third = tl.split(even)
             second, fourth = tl.split(odd)
             words = _share_of_word(first, -32 * lanes) | _share_of_word(
@@ -182,17 +186,16 @@ def _store_codes(out: tl.tensor, codes: tl.tensor, BITS: tl.constexpr, BLOCK: tl
 
 @triton.jit
 def _load_codes(
-    data: tl.tensor, size: tl.tensor, index: tl.tensor, BITS: tl.constexpr
+    words: tl.tensor, four: tl.tensor, live: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    if BITS == 8:
-        return tl.load(data + index, index < size, 0).to(tl.int32)
-    else:
-        bit = (index & 7) * BITS
-        byte = (index >> 3) * BITS + (bit >> 3)
-        word = tl.load(data + byte, byte < size, 0).to(tl.int32)
-        if 8 % BITS != 0:
-            word |= tl.load(data + byte + 1, byte + 1 < size, 0).to(tl.int32) << 8
-        return (word >> (bit & 7)) & (2**BITS - 1)
+    """Return a row for each numbered run of four codes, which one or two words hold."""
+    bit = (four & 7) * (4 * BITS)
+    at, shift = (four >> 3) * BITS + (bit >> 5), (bit & 31).to(tl.uint32)
+    packed = tl.load(words + at, live, 0).to(tl.uint32) >> shift
+    if 8 % BITS != 0:
+        more = tl.load(words + at + 1, live & (shift > 32 - 4 * BITS), 0).to(tl.uint32)
+        packed |= (more << 1) << (31 - shift)
+    return (packed.to(tl.int32)[:, None] >> (tl.arange(0, 4) * BITS)[None, :]) & (2**BITS - 1)
 
 
 @triton.jit
@@ -229,7 +232,7 @@ def _search(scaled: tl.tensor, edges: tl.tensor, BITS: tl.constexpr) -> tl.tenso
 @triton.jit
 def _quantize(
     values: tl.tensor,
-    index: tl.tensor,
+    start: tl.tensor,
     count: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
@@ -245,13 +248,14 @@ def _quantize(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Quantise a block that has one row for each group."""
+    """Quantise a block that is laid out by :func:`_grouped`."""
+    index = _grouped(start, GROUP, BLOCK)
     top = tl.full((BLOCK // GROUP,), TOP, tl.float32)
-    scale = top * 0 + given if GIVEN else tl.max(tl.abs(values), axis=1)
+    scale = top * 0 + given if GIVEN else tl.max(tl.max(tl.abs(values), axis=1), axis=1)
     live = scale >= _SMALLEST_SCALE
     groups = tl.program_id(0).to(tl.int64) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
     tl.store(scales + groups, tl.where(live, scale, 0))
-    scaled = values * tl.where(live, tl.div_rn(top, tl.where(live, scale, 1)), 0)[:, None]
+    scaled = values * tl.where(live, tl.div_rn(top, tl.where(live, scale, 1)), 0)[:, None, None]
     if levels is not None:
         codes = _search(scaled, edges, BITS)
         if STOCHASTIC:
@@ -259,19 +263,29 @@ def _quantize(
             codes += (uniform(index, first, second) * (upper - lower) < scaled - lower).to(tl.int32)
     elif BITS > 1:
         scaled = tl.minimum(tl.maximum(scaled, -TOP), TOP)
+        whole = tl.floor(scaled) if STOCHASTIC else scaled
+        codes = (whole + _ROUNDER).to(tl.int32, bitcast=True) + (TOP - _ROUNDER_BITS)
         if STOCHASTIC:
-            scaled = round_randomly(scaled, uniform(index, first, second))
-        codes = ((scaled + _ROUNDER).to(tl.int32, bitcast=True) + TOP) & 255
+            codes += (uniform(index, first, second) < scaled - whole).to(tl.int32)
     elif STOCHASTIC:
         codes = (uniform(index, first, second) * 2 - 1 < scaled).to(tl.int32)
     else:
         codes = (scaled > 0).to(tl.int32)
-    _store_codes(out, tl.where(index < count, codes, 0), BITS, BLOCK)
+    if count - start < BLOCK:
+        codes = tl.where(index < count, codes, 0)
+    _store_codes(out, codes, BITS, BLOCK)
 
 
 @triton.jit
 def _grouped(start: tl.tensor, GROUP: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    return start + tl.arange(0, BLOCK // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    """Return a block's indices by group, by part of that group, and within that part.
+
+    A thread then has all its values in one group, so it divides once and shuffles little.
+    """
+    PART: tl.constexpr = GROUP // 4 if GROUP >= 32 else GROUP
+    parts = tl.arange(0, GROUP // PART)[None, :, None] * PART
+    groups = tl.arange(0, BLOCK // GROUP)[:, None, None] * GROUP
+    return start + parts + groups + tl.arange(0, PART)[None, None, :]
 
 
 @triton.jit(do_not_specialize=["first", "second"])
@@ -292,11 +306,12 @@ def _quantize_one(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = _grouped(tl.program_id(0) * BLOCK, GROUP, BLOCK)
+    start = tl.program_id(0) * BLOCK
+    index = _grouped(start, GROUP, BLOCK)
     values = tl.load(x + index, index < count, 0).to(tl.float32)
     _quantize(
         values,
-        index,
+        start,
         count,
         first,
         second,
@@ -339,7 +354,7 @@ def _quantize_many(
     given = field(row, 6, tl.float32)
     _quantize(
         values,
-        index,
+        start,
         count,
         first,
         second,
@@ -361,8 +376,7 @@ def _quantize_many(
 def _unpack_dequantize(
     out: tl.tensor,
     count: tl.tensor,
-    data: tl.tensor,
-    size: tl.tensor,
+    words: tl.tensor,
     scales: tl.tensor,
     levels: tl.tensor,
     BITS: tl.constexpr,
@@ -370,11 +384,11 @@ def _unpack_dequantize(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    groups = tl.program_id(0) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
-    index = _grouped(tl.program_id(0) * BLOCK, GROUP, BLOCK)
-    scale = tl.load(scales + groups, groups * GROUP < count, 0)
+    four = tl.program_id(0) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
+    index = 4 * four[:, None] + tl.arange(0, 4)[None, :]
+    scale = tl.load(scales + four // (GROUP // 4), 4 * four < count, 0)
     step = tl.div_rn(scale, tl.full(scale.shape, TOP, tl.float32))
-    codes = _load_codes(data, size, index, BITS)
+    codes = _load_codes(words, four, 4 * four < count, BITS)
     if levels is None:
         values = (codes * (1 if BITS > 1 else 2) - TOP).to(tl.float32) * step[:, None]
     else:
@@ -390,8 +404,8 @@ def _pack_bits(x: tl.tensor, count: tl.tensor, out: tl.tensor, BLOCK: tl.constex
 
 
 @triton.jit
-def _unpack_bits(
-    out: tl.tensor, count: tl.tensor, data: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + index, _load_codes(data, size, index, 1).to(tl.float32), index < count)
+def _unpack_bits(out: tl.tensor, count: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr) -> None:
+    four = tl.program_id(0) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
+    index = 4 * four[:, None] + tl.arange(0, 4)[None, :]
+    codes = _load_codes(words, four, 4 * four < count, 1)
+    tl.store(out + index, codes.to(tl.float32), index < count)

@@ -1,7 +1,11 @@
-"""Folding in Triton, a tile of columns to a program. See ``fedcomp_kernels.folding``."""
+"""Folding in Triton. See ``fedcomp_kernels.folding``.
+
+A thread has one column, so a warp reads a run of each slice, and the transform stays in registers.
+"""
 
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +15,7 @@ from fedcomp_kernels.operands import Difference
 
 from .batch import gather
 from .common import launch, noise_word, signed_keys
+from .transfer import to_device
 
 _ROWS = tl.constexpr(folding.ROWS)
 _SIGNS_IN_A_WORD = tl.constexpr(folding.SIGNS_IN_A_WORD)
@@ -34,8 +39,9 @@ def unfold(sums: torch.Tensor, count: int, seed: int) -> torch.Tensor:
 
 def _launch(kernel: Any, values: torch.Tensor, sums: torch.Tensor, seed: int) -> None:
     count, columns = len(values), len(sums) // folding.ROWS
-    offsets = torch.from_numpy(folding.shifts(count, columns, seed)).to(sums.device)
-    arguments = values, sums, offsets, count, columns, len(offsets), *signed_keys(seed)
+    shifts = folding.shifts(count, columns, seed)
+    offsets = to_device(np.pad(shifts, (0, -len(shifts) % folding.ROWS)), sums.device)
+    arguments = values, sums, offsets, count, columns, len(shifts), *signed_keys(seed)
     launch(kernel, triton.cdiv(columns, _TILE), sums.device, *arguments, TILE=_TILE)
 
 
@@ -43,8 +49,8 @@ def _launch(kernel: Any, values: torch.Tensor, sums: torch.Tensor, seed: int) ->
 def _hadamard(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Each stage pairs neighbours and moves that bit of the row to the top, so all end in place."""
     for _ in tl.static_range(6):
-        even, odd = tl.split(tl.reshape(tile, (TILE, _ROWS // 2, 2)))
-        tile = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (TILE, _ROWS))
+        even, odd = tl.split(tl.permute(tl.reshape(tile, (_ROWS // 2, 2, TILE)), (0, 2, 1)))
+        tile = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (2, 0, 1)), (_ROWS, TILE))
     return tile * _ORTHONORMAL
 
 
@@ -55,22 +61,25 @@ def _layer(
     offsets: tl.tensor,
     count: tl.tensor,
     columns: tl.tensor,
-    slices: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """Return the positions in the 64 slices from ``start``, which of them exist, and the signs."""
-    row = tl.arange(0, _ROWS)[None, :]
-    number = start + row
-    shifted = column + tl.load(offsets + number, number < slices, 0)
-    within = tl.where(shifted >= columns, shifted - columns, shifted)
-    origin = tl.where(number < slices, number * columns, count)
+    """Return the positions in the 64 slices from ``start``, which of them exist, and sign bits."""
+    row = tl.arange(0, _ROWS)[:, None]
+    width, number = tl.cast(columns, tl.uint32), start + row
+    shifted = tl.cast(column + tl.load(offsets + number), tl.uint32)
+    # Unless it is past the end of its slice, the unsigned difference is the larger of the two.
+    at = tl.cast(number, tl.uint32) * width + tl.minimum(shifted, shifted - width)
     index = start // _SIGNS_IN_A_WORD * columns + column
     low, high = noise_word(index, first, second), noise_word(index + columns, first, second)
     word = tl.where(row < _SIGNS_IN_A_WORD, low ^ (low >> 16), high ^ (high >> 16))
-    is_negative = (word >> (row % _SIGNS_IN_A_WORD).to(tl.uint32)) & 1
-    exists = (column < columns) & (within < count - origin)
-    return origin + within, exists, tl.where(is_negative != 0, -1.0, 1.0)
+    signs = (word << tl.cast(31 - row % _SIGNS_IN_A_WORD, tl.uint32)) >> 31 << 31
+    return at.to(tl.int32), at < tl.where(column < columns, count, 0).to(tl.uint32), signs
+
+
+@triton.jit
+def _signed(values: tl.tensor, signs: tl.tensor) -> tl.tensor:
+    return (values.to(tl.uint32, bitcast=True) ^ signs).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -85,13 +94,13 @@ def _fold(
     second: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
-    tile, start = tl.zeros((TILE, _ROWS), tl.float32), 0
+    column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
+    tile, start = tl.zeros((_ROWS, TILE), tl.float32), 0
     while start < slices:
-        at, exists, signs = _layer(column, start, offsets, count, columns, slices, first, second)
-        tile += tl.load(values + at, exists, 0).to(tl.float32) * signs
+        at, exists, signs = _layer(column, start, offsets, count, columns, first, second)
+        tile += _signed(tl.load(values + at, exists, 0).to(tl.float32), signs)
         start += _ROWS
-    places = tl.arange(0, _ROWS)[None, :] * columns + column
+    places = tl.arange(0, _ROWS)[:, None] * columns + column
     tl.store(sums + places, _hadamard(tile, TILE), column < columns)
 
 
@@ -107,10 +116,10 @@ def _unfold(
     second: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
-    places = tl.arange(0, _ROWS)[None, :] * columns + column
+    column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
+    places = tl.arange(0, _ROWS)[:, None] * columns + column
     tile, start = _hadamard(tl.load(sums + places, column < columns, 0), TILE), 0
     while start < slices:
-        at, exists, signs = _layer(column, start, offsets, count, columns, slices, first, second)
-        tl.store(values + at, tile * signs, exists)
+        at, exists, signs = _layer(column, start, offsets, count, columns, first, second)
+        tl.store(values + at, _signed(tile, signs), exists)
         start += _ROWS

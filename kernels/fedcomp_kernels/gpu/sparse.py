@@ -11,7 +11,7 @@ import triton.language as tl
 
 from fedcomp_kernels.operands import Segment
 
-from .batch import batches, field, locate, read
+from .batch import Batch, batches, field, locate, read
 from .common import BLOCK, launch, round_randomly, uniform
 from .transfer import download
 
@@ -23,57 +23,58 @@ _SAMPLE = 2**17
 _MARKED = 4 * BLOCK
 
 
+class _Rounding:
+    """Rounds twice, to count and then to store, so that no dense array of integers is needed."""
+
+    def __init__(
+        self, batch: Batch, factors: Sequence[float], seeds: Sequence[int | None], length: int
+    ) -> None:
+        self._table, self._device = batch.table(seeds, factors), batch.device
+        self._blocks, self.firsts = batch.blocks(BLOCK)
+        self._constants = {"STOCHASTIC": seeds[0] is not None, "LENGTH": length, "BLOCK": BLOCK}
+        self._constants |= batch.constants
+        counts = torch.zeros(len(self._blocks) + 1, dtype=torch.int64, device=batch.device)
+        self._launch(self._blocks, counts[1:], None, None)
+        self.offsets = counts.cumsum(0)  # The non-zeros before each block.
+
+    def non_zeros(self, first: int, last: int, count: int) -> torch.Tensor:
+        """Return the positions and the integers, as two rows, for a run of blocks."""
+        out = torch.empty(2, max(1, count), dtype=torch.int32, device=self._device)
+        self._launch(self._blocks[first:last], self.offsets[first:], *out)
+        return out[:, :count]
+
+    def _launch(self, blocks: torch.Tensor, *outputs: torch.Tensor | None) -> None:
+        arguments = self._table, blocks, *outputs
+        launch(_round_sparse, len(blocks), self._device, *arguments, **self._constants)
+
+
+def round_sparse(x: Any, factor: float, seed: int | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The positions and the integers stay on the device."""
+    rounding = _Rounding(next(batches([x])), [factor], [seed], 2**31)
+    positions, integers = rounding.non_zeros(0, rounding.firsts[-1], int(rounding.offsets[-1]))
+    return positions, integers
+
+
 def round_segments(
     operands: Sequence[Any], factors: Sequence[float], seeds: Sequence[int | None], length: int
 ) -> Iterator[Segment]:
-    """Round twice, to count and then to store, so that no dense array of integers is needed.
-
-    ``length`` is a power of two of at least one block. All seeds are None or none is.
-    """
+    """``length`` is a power of two of at least one block. All seeds are None or none is."""
     for batch in batches(operands):
-        table, (blocks, firsts) = batch.table(seeds, factors), batch.blocks(BLOCK)
-        constants = {
-            **batch.constants,
-            "STOCHASTIC": seeds[0] is not None,
-            "LENGTH": length,
-            "BLOCK": BLOCK,
-        }
-        counts = torch.zeros(len(blocks) + 1, dtype=torch.int64, device=batch.device)
-        launch(
-            _round_sparse,
-            len(blocks),
-            batch.device,
-            table,
-            blocks,
-            counts[1:],
-            None,
-            None,
-            **constants,
-        )
-        offsets = counts.cumsum(0)
+        rounding = _Rounding(batch, factors, seeds, length)
         segments = [
             (i, program)
-            for i, first, last in zip(batch.members, firsts, firsts[1:], strict=False)
+            for i, (first, last) in zip(
+                batch.members, itertools.pairwise(rounding.firsts), strict=True
+            )
             for program in range(first, last, length // BLOCK)
         ]
-        programs = [*(program for _, program in segments), len(blocks)]
-        starts = download(offsets[torch.tensor(programs, device=batch.device)]).tolist()
+        programs = [*(program for _, program in segments), rounding.firsts[-1]]
+        starts = download(rounding.offsets[torch.tensor(programs, device=batch.device)]).tolist()
         for _, wave in itertools.groupby(range(len(segments)), lambda s: starts[s] // _WAVE):  # noqa: B023
             members = list(wave)
             low, high = members[0], members[-1] + 1
-            out = torch.empty(
-                2, max(1, starts[high] - starts[low]), dtype=torch.int32, device=batch.device
-            )
-            inputs = table, blocks[programs[low] :], offsets[programs[low] :]
-            launch(
-                _round_sparse,
-                programs[high] - programs[low],
-                batch.device,
-                *inputs,
-                *out,
-                **constants,
-            )
-            found = download(out)
+            count = starts[high] - starts[low]
+            found = download(rounding.non_zeros(programs[low], programs[high], count))
             for s in members:
                 pair = tuple(found[:, starts[s] - starts[low] : starts[s + 1] - starts[low]])
                 yield segments[s][0], lambda pair=pair: pair  # type: ignore[misc]

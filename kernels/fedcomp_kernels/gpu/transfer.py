@@ -17,6 +17,12 @@ def download(x: torch.Tensor) -> NDArray[Any]:
     return torch.empty_like(x, device="cpu", pin_memory=x.is_cuda).copy_(x).numpy()
 
 
+def to_device(x: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copy a small array without waiting for the kernels that are queued."""
+    source = torch.from_numpy(x)
+    return (source.pin_memory() if device.type == "cuda" else source).to(device, non_blocking=True)
+
+
 def fetch(tensors: Sequence[torch.Tensor]) -> list[NDArray[np.uint8]]:
     """Return the bytes of each contiguous tensor."""
     flat = [

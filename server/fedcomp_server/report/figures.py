@@ -42,11 +42,13 @@ def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
         "version": 1,
         "settings": str(run.session.config),
         "total": _traffic(traffic),
+        "server_seconds": sum(run.ledger.seconds.values()),
         "noise": {"meaning": _MEANING, "warning": diagnosis.warning},
         "rounds": [
             {
                 "round": i + 1,
                 **_traffic(tally),
+                "server_seconds": run.ledger.seconds.get(i, 0),
                 "steps": _steps(journal.steps.get(i, {})),
                 "tensors": _tensors(diagnosis.rounds.get(i, {})),
             }

@@ -23,14 +23,14 @@ _HEAD = f"""<!doctype html>
 body {{ font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
   max-width: 62rem; margin: 2rem auto; padding: 0 1rem }}
 h1 {{ line-height: 1.2; margin-bottom: .3rem }}
-h2 {{ margin: 2.2rem 0 .4rem; border-bottom: 1px materialize #d8dde4 }}
+h2 {{ margin: 2.2rem 0 .4rem; border-bottom: 1px solid #d8dde4 }}
 p, figcaption, td {{ overflow-wrap: anywhere }}
 .charts {{ display: grid; gap: 1rem;
   grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)) }}
 figure {{ margin: 0 }} figcaption {{ font-weight: 600 }} img {{ width: 100% }}
 .scroll {{ overflow-x: auto }}
 table {{ border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }}
-th, td {{ text-align: left; padding: .2rem .6rem; border-bottom: 1px materialize #eceff3 }}
+th, td {{ text-align: left; padding: .2rem .6rem; border-bottom: 1px solid #eceff3 }}
 td {{ min-width: 6rem }}
 .n {{ text-align: right; white-space: nowrap; min-width: 0 }}
 summary {{ cursor: pointer; margin: .5rem 0; color: {UP} }}
@@ -53,7 +53,8 @@ def _summary(figures: Figures) -> Iterator[str]:
         f"fedcomp moved {format_bytes(_moved(total))} in {len(figures['rounds'])} rounds, where "
         f"Flower alone would have moved {format_bytes(plain)}. Against float32, that is "
         f"{total['ratio']:.1f}x. Settings: {figures['settings']}. Headers, first downloads and "
-        "resends count. Flower's own framing is in neither figure."
+        "resends count. Flower's own framing is in neither figure. fedcomp took "
+        f"{figures['server_seconds']:.2f} s on the server."
     )
     if warning := figures["noise"]["warning"]:
         yield f'<p class="warning">Warning: {_text(warning)}</p>'
@@ -149,12 +150,14 @@ def _rounds(figures: Figures) -> Iterator[str]:
         (
             r["round"],
             *_traffic(r),
+            f"{r['server_seconds']:.3f} s",
             ", ".join(_real(steps["downlink_step"]) for steps in r["steps"]),
             ", ".join(steps["uplink"] or "" for steps in r["steps"]),
         )
         for r in rounds
     ]
-    yield _table(">>>>><", ("Round", "Up", "Down", "Saving", "Downlink step", "Uplink"), rows)
+    heads = "Round", "Up", "Down", "Saving", "Server time", "Downlink step", "Uplink"
+    yield _table(">>>>>><", heads, rows)
 
 
 def _layers(figures: Figures) -> Iterator[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from fedcomp._arrays import tensors
 from fedcomp._compressors.parts import levels
 from fedcomp_kernels import reference
+from fedcomp_kernels.folding import ROWS
 
 NF4 = levels.table("nf4", levels.Request(4, signed=True)).values
 _GROUP = 128
@@ -71,6 +72,13 @@ def cases(x: Any, kernels: ModuleType, widths: Iterable[int]) -> Iterator[Case]:
     )
     yield Case("pack single bits", "pack_bits", (x,))
     yield Case("unpack single bits", "unpack_bits", (kernels.pack_bits(x), len(x)))
+
+
+def folding_cases(x: Any, kernels: ModuleType) -> Iterator[Case]:
+    for times in 1, 8:
+        columns = -(-len(x) // ROWS // times)
+        yield Case(f"fold, {times} to a sum", "fold", (x, columns, 1))
+        yield Case(f"unfold, {times} to a sum", "unfold", (kernels.fold(x, columns, 1), len(x), 1))
 
 
 def nf4_case(x: Any) -> Case:

@@ -1,0 +1,100 @@
+"""A stand-in for a client that fine-tunes a transformer, whose training takes next to no time."""
+
+import importlib
+import math
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord
+
+import fedcomp
+from fedcomp._arrays import tensors
+from fedcomp._flower.records import to_record
+
+# Llama's layers. Each has 13 squares of its width, which is at most that of the 1.1B model.
+_LAYER = {"q": (1, 1), "k": (1, 1), "v": (1, 1), "o": (1, 1), "up": (3, 1), "gate": (3, 1)}
+_LAYER |= {"down": (1, 3)}
+_SQUARES, _WIDEST, _FEWEST_LAYERS = 13, 2048, 4
+# The root mean square of the weights, and of the two parts of an update.
+_WEIGHT, _SHARED_UPDATE, _OWN_UPDATE = 0.05, 6e-4, 1.6e-3
+
+
+class SyntheticClient:
+    """Its weights and updates have rows and columns of unequal size, as trained ones do.
+
+    An update has a part that is the same for all clients and rounds, and a part that is new.
+    """
+
+    def __init__(self, values: int, device: str) -> None:
+        width = min(max(math.isqrt(values // _SQUARES // _FEWEST_LAYERS), 8), _WIDEST)
+        self._device, self._rng = device, np.random.default_rng(0)
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        for layer in range(max(round(values / _SQUARES / width**2), 1)):
+            self._shapes |= {f"{layer}.{n}": (r * width, c * width) for n, (r, c) in _LAYER.items()}
+            self._shapes[f"{layer}.norm"] = (width,)
+        self.size = sum(map(math.prod, self._shapes.values()))
+        # Every draw is a window on this, which is far quicker than drawing afresh.
+        self._pool = self._placed(self._rng.standard_normal(6 * width**2, np.float32))
+        self._scales = {
+            name: [self._placed(self._line_scales(length)) for length in shape]
+            for name, shape in self._shapes.items()
+        }
+        self._first, self._drift = (
+            {name: int(self._rng.integers(3 * width**2)) for name in self._shapes} for _ in range(2)
+        )
+        self._model: dict[str, Any] = {}
+
+    def restart(self) -> ArrayRecord:
+        """Return the first model."""
+        self._model = {name: self._start_of(name) for name in self._shapes}
+        return to_record({name: tensors.to_host(x) for name, x in self._model.items()})
+
+    def load(self, record: ArrayRecord, *, compressed: bool) -> None:
+        if self._device == "cpu":
+            for name, x in self._model.items():
+                np.copyto(x, record[name].numpy())
+            return
+        on_device = compressed and fedcomp.to_state_dict(record, self._device)
+        for name, x in (on_device or record.to_torch_state_dict()).items():
+            self._model[name].copy_(x)
+        self._wait()
+
+    def train(self) -> None:
+        for name, x in self._model.items():
+            x += self._draw(name, self._drift[name], _SHARED_UPDATE)
+            x += self._draw(name, int(self._rng.integers(len(self._pool) // 2)), _OWN_UPDATE)
+        self._wait()
+
+    def reply(self, *, compressed: bool) -> ArrayRecord:
+        if compressed:
+            return fedcomp.from_state_dict(self._model)
+        return to_record(self._model) if self._device == "cpu" else ArrayRecord(self._model)
+
+    def has_learnt(self, result: ArrayRecord, rounds: int) -> bool:
+        """Whether the largest tensor has moved as far along the shared update as it should."""
+        name = max(self._shapes, key=lambda name: math.prod(self._shapes[name]))
+        drift = tensors.to_host(self._draw(name, self._drift[name], _SHARED_UPDATE))
+        move = result[name].numpy() - tensors.to_host(self._start_of(name))
+        found = np.vdot(move, drift) / np.vdot(drift, drift) / rounds
+        return bool(abs(found - 1) < 0.02 + 10 / math.sqrt(drift.size))
+
+    def _start_of(self, name: str) -> Any:
+        is_norm = len(self._shapes[name]) == 1
+        return self._draw(name, self._first[name], _WEIGHT) + int(is_norm)
+
+    def _draw(self, name: str, start: int, size: float) -> Any:
+        shape, (*rows, columns) = self._shapes[name], self._scales[name]
+        x = self._pool[start : start + math.prod(shape)].reshape(shape) * (size * columns)
+        return x * rows[0][:, None] if rows else x
+
+    def _line_scales(self, length: int) -> tensors.Array:
+        return np.exp(self._rng.uniform(-0.6, 0.4, length)).astype(np.float32)
+
+    def _placed(self, x: tensors.Array) -> Any:
+        if self._device == "cpu":
+            return x
+        return importlib.import_module("torch").as_tensor(x, device=self._device)
+
+    def _wait(self) -> None:
+        if self._device != "cpu":
+            importlib.import_module("torch").cuda.synchronize()

@@ -1,0 +1,190 @@
+"""A whole round of FedAvg, plain and compressed, without its training and its network."""
+
+import contextlib
+import logging
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg
+
+import fedcomp
+from fedcomp._compressors.parts.normal_rounding import noise_at
+from fedcomp._rate.controller import RatePlan
+from fedcomp._sync.config import Config
+from fedcomp.testing import Federation
+from fedcomp.testing._flower_internals import Objects, deflate, inflate
+from fedcomp_kernels import parallel
+
+from . import checks
+from .checks import row
+from .synthetic import SyntheticClient
+
+# The bits a value that the default preset spends on gpt-finetune.
+UPLINK_BITS, _DOWNLINK_BITS = 0.54, 0.43
+# Earlier rounds carry the first download, and settle the steps.
+_WARM_UP, _STEADY = 4, 3
+# From this many values, a plain round is long and steady enough to be timed once.
+_LARGE = 2**28
+
+
+class Round(NamedTuple):
+    """A round's seconds and bytes. A client's figures are the mean over clients."""
+
+    server: float
+    server_flower: float
+    client: float
+    client_flower: float
+    bytes_up: float
+    bytes_down: float
+
+    def seconds(self, clients: int) -> float:
+        return self.server + self.server_flower + clients * (self.client + self.client_flower)
+
+
+def report(values: int, clients: int, device: str = "cpu") -> Iterator[str]:
+    app = SyntheticClient(values, device)
+    ours = steady_round(app, clients, compressed=True)
+    plain = steady_round(app, clients, compressed=False)
+    yield (
+        f"A whole round with {app.size:,} values and {clients} clients, "
+        f"on {device} with {parallel.threads()} host threads"
+    )
+    yield row("", "plain", "fedcomp", "speed-up")
+    lines = {
+        "the server": [r.server + r.server_flower for r in (plain, ours)],
+        "  without Flower's serialisation": [r.server for r in (plain, ours)],
+        "one client": [r.client + r.client_flower for r in (plain, ours)],
+        "  without Flower's serialisation ": [r.client for r in (plain, ours)],
+        "the server and all clients": [r.seconds(clients) for r in (plain, ours)],
+    }
+    for label, (before, after) in lines.items():
+        yield row(label, f"{before:.3f} s", f"{after:.3f} s", f"{before / after:.2f}x")
+    for label, sizes in ("up", (plain[4], ours[4])), ("down", (plain[5], ours[5])):
+        yield row(f"bits a value, {label}", *(f"{8 * size / app.size:.2f}" for size in sizes))
+    yield f"  {_verdict(plain, ours)}"
+
+
+def _verdict(plain: Round, ours: Round) -> str:
+    """Clients work at the same time, each on a link of its own."""
+    added = ours.seconds(1) - plain.seconds(1)
+    if added <= 0:
+        return "Compression wins on a link of any speed."
+    saved = plain.bytes_up + plain.bytes_down - ours.bytes_up - ours.bytes_down
+    return f"Compression wins where a client's link is under {8e-6 * saved / added:,.0f} Mbit/s."
+
+
+def steady_round(client: SyntheticClient, clients: int, *, compressed: bool) -> Round:
+    """Return each figure's median over the steady rounds."""
+    clock, rounds = _Clock(), []
+    app = ClientApp(mods=[fedcomp.compression_mod] if compressed else [])
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        client.load(message.content.array_records["arrays"], compressed=compressed)
+        with clock.of("training"):
+            client.train()
+        arrays = client.reply(compressed=compressed)
+        content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})})
+        return Message(content, reply_to=message)
+
+    grid = _TimedFederation(app, clients, clock)
+
+    def end_round(server_round: int, arrays: ArrayRecord) -> None:
+        spent = clock.drain()
+        each = spent["client"], spent["client_flower"], grid.bytes_up, grid.bytes_down
+        rounds.append(Round(spent["server"], spent["server_flower"], *(x / clients for x in each)))
+        grid.bytes_up = grid.bytes_down = 0
+
+    warm_up, steady = (_WARM_UP if compressed else 1), _STEADY
+    if client.size >= _LARGE and not compressed:
+        warm_up, steady = 0, 1
+    count = warm_up + steady
+    first = client.restart()
+    logging.disable(logging.WARNING)
+    try:
+        inner = FedAvg(fraction_evaluate=0, min_train_nodes=1, min_available_nodes=1)
+        result = (_AtFixedRates(inner) if compressed else inner).start(
+            grid, first, count, evaluate_fn=end_round
+        )
+    finally:
+        logging.disable(logging.NOTSET)
+    checks.require(client.has_learnt(result.arrays, count), "the whole round")
+    return Round(*map(statistics.median, zip(*rounds[-steady:], strict=True)))
+
+
+@dataclass(frozen=True)
+class _FixedRates(Config):
+    """The default preset, held to the rates of real training. Random updates would be cheaper."""
+
+    def override(self, plan: RatePlan) -> RatePlan:
+        limits = {
+            name: found._replace(error=math.inf, harmless=0, undone=1)
+            for name, found in (plan.downlink.tensors or {}).items()
+        }
+        downlink = replace(plan.downlink, bits=_DOWNLINK_BITS, tensors=limits)
+        return replace(plan, downlink=downlink, noise=noise_at(UPLINK_BITS), noise_limits={})
+
+
+class _AtFixedRates(fedcomp.CompressedStrategy):
+    def _begin(self, rounds: int | None) -> None:
+        self._config = _FixedRates(*(getattr(self._config, f.name) for f in fields(Config)))
+        super()._begin(rounds)
+
+
+class _Clock:
+    """Gives every moment to one account, which is the server's unless it is told otherwise."""
+
+    def __init__(self) -> None:
+        self._spent: Counter[str] = Counter()
+        self._account, self._since = "server", time.perf_counter_ns()
+
+    @contextlib.contextmanager
+    def of(self, account: str) -> Iterator[None]:
+        before = self._switch(account)
+        yield
+        self._switch(before)
+
+    def drain(self) -> dict[str, float]:
+        self._switch(self._account)
+        spent, self._spent = self._spent, Counter()
+        return {key: spent[key] / 1e9 for key in Round._fields}
+
+    def _switch(self, account: str) -> str:
+        before, now = self._account, time.perf_counter_ns()
+        self._spent[before] += now - self._since
+        self._account, self._since = account, now
+        return before
+
+
+class _TimedFederation(Federation):
+    """Charges serialisation to the side that pays it. A model for many clients is written once."""
+
+    def __init__(self, app: ClientApp, clients: int, clock: _Clock) -> None:
+        super().__init__(app, clients)
+        self._clock = clock
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        ids: list[str] = []
+        sent: Objects = {}
+        for message in messages:
+            ids.append(next(self._ids))
+            with self._clock.of("server_flower"):
+                root, sent = deflate(message, ids[-1], sent)
+            with self._clock.of("client_flower"):
+                received = inflate(root, sent, ids[-1])
+                with self._clock.of("client"):
+                    reply = self._handle(received)
+                root, answered = deflate(reply, next(self._ids), {})
+                del received, reply
+            with self._clock.of("server_flower"):
+                self._replies[ids[-1]] = inflate(root, answered, next(self._ids))
+            self.bytes_down += sum(map(len, sent.values()))
+            self.bytes_up += sum(map(len, answered.values()))
+        return ids

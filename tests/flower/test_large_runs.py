@@ -1,0 +1,150 @@
+"""The short cuts that large models and long runs take give the results of the long way."""
+
+import numpy as np
+import pytest
+from flwr.app import Message, MetricRecord, RecordDict
+from flwr.serverapp import strategy as flower
+
+import fedcomp
+from fedcomp._flower import records
+from fedcomp._sync import client_state, groups, loop
+from fedcomp._sync.downlink import changes
+from fedcomp._sync.uplink.reader import Upload
+from fedcomp._wire import envelope, integers
+from fedcomp_client import spill, storage
+from helpers import assert_same_model, normal, relative_error
+from lab import FIRST, Lab, drift, exchange, small_model
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or function(*a, **k))
+    return calls
+
+
+def unequal_weights(message, context, call_next):
+    reply = call_next(message, context)
+    reply.content["metrics"] = MetricRecord({"num-examples": 10 ** (context.node_id - FIRST)})
+    return reply
+
+
+@pytest.mark.parametrize("kind", [flower.FedAvg, flower.FedAvgM, flower.FedAdam])
+def test_summing_replies_on_arrival_gives_flowers_own_mean(kind, monkeypatch):
+    class Reading(kind):
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies)
+
+    def run(inner):
+        lab = Lab(mods=[fedcomp.compression_mod, unequal_weights])
+        return lab.run(start, 1, inner(fraction_evaluate=0), seed=0)
+
+    start = small_model() | {"steps": np.array([3])}
+    expected, decoded = run(Reading), count_calls(monkeypatch, Upload, "_scaled_update")
+    values = count_calls(monkeypatch, Upload, "decode")
+    found = run(kind)
+    assert [name for _, _, name in decoded].count("layer.weight") == 3
+    assert "layer.weight" not in [name for _, name in values]
+    for name, x in expected.items():
+        assert found[name].dtype == x.dtype
+        np.testing.assert_allclose(found[name], x, atol=1e-4 if kind is flower.FedAdam else 1e-7)
+
+
+def test_a_stale_client_is_served_from_a_few_summed_spans(monkeypatch):
+    lab, model = Lab(nodes=2), {"w": normal(60, 60, scale=0.1)}
+    grid = lab.grid()
+    for step in range(103):
+        model = exchange(grid, model, [0, 1] if step == 2 else [0])[0]
+    exchange(grid, model, [0])
+    added = count_calls(monkeypatch, changes, "add_into")
+    exchange(grid, model, [1])
+    assert 0 < len(added) < 30
+    assert_same_model(lab.seen[1][-1], lab.seen[0][-1])
+
+
+def test_rice_codes_are_rewritten_for_the_first_format():
+    x = np.rint(normal(400_000) / 3.3).astype(np.int32)
+    coded = integers.write_for_many_readers(np.flatnonzero(x), x[x != 0], len(x))
+    older = integers.in_first_format(coded, len(x))
+    assert older[0] < coded[0] == 0xC2
+    np.testing.assert_array_equal(integers.add_into(np.zeros_like(x), older), x)
+
+
+def test_a_part_past_msgpacks_limit_is_refused_by_name():
+    with pytest.raises(ValueError, match="4 GiB for one tensor: split it"):
+        envelope.seal(envelope.Kind.STATE, [np.zeros(2**30, np.float32)])
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+@pytest.mark.recovers
+def test_a_large_state_is_read_in_place_and_checked(is_damaged, monkeypatch, tmp_path):
+    monkeypatch.setattr(client_state, "_LARGE", 1000)
+    monkeypatch.setattr(storage, "_MOST_IN_CONTEXT", 1000)
+    monkeypatch.setattr(spill, "_PIECE", 777)
+    monkeypatch.setenv("FEDCOMP_STATE_DIR", str(tmp_path))
+    lab, model = Lab(nodes=1), small_model() | {"odd": np.arange(3), "none": np.zeros(0)}
+    grid = lab.grid(uplink="feedback(inner=quantize(bits=4))")
+    model = exchange(grid, model, [0])[0]
+    (path,) = tmp_path.iterdir()
+    data = bytearray(path.read_bytes())
+    assert data.startswith(b"fcst")
+    data[-5000] ^= is_damaged
+    path.write_bytes(data)
+    exchange(grid, model, [0])
+    assert grid._run.ledger.journal.event_counts["sent again"] == is_damaged
+    assert relative_error(lab.seen[0][-1]["layer.weight"], model["layer.weight"]) < 0.01
+
+
+def test_a_late_reply_is_collected_within_a_fiftieth_of_the_wait(monkeypatch):
+    now, lab = [0.0], Lab(nodes=1)
+    pull = lab.federation.pull_messages
+    monkeypatch.setattr(loop.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(loop.time, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds))
+    lab.federation.pull_messages = lambda ids: pull(ids) if now[0] > 9.2 else []
+    assert exchange(lab.grid(), small_model(), [0])
+    assert now[0] < 9.2 * 1.021
+
+
+def personal_round(grid, models, kind="train"):
+    sent = [
+        Message(RecordDict({"arrays": records.to_record(model)}), FIRST + client, kind)
+        for client, model in models.items()
+    ]
+    return {
+        reply.metadata.src_node_id - FIRST: records.to_arrays(reply.content.get("arrays", {}))
+        for reply in grid.send_and_receive(sent)
+    }
+
+
+def bits_down(grid, values):
+    return 8 * grid.traffic.rounds[-1].bytes_down / values
+
+
+def test_clients_go_on_from_a_common_model_to_their_own_beside_a_global_one():
+    lab, common = Lab(nodes=12), small_model()
+    grid, models = lab.grid(), dict.fromkeys(range(12), common)
+    for step in range(8):
+        sent, models = models, personal_round(grid, models)
+        assert step == 0 or bits_down(grid, 12 * 50_200) < (3.5 if step == 1 else 2.5)
+        for client, model in sent.items():
+            assert (
+                relative_error(lab.seen[client][-1]["layer.weight"], model["layer.weight"]) < 2e-3
+            )
+        if step > 2:
+            common, before = drift(common, 0, step), grid.traffic.bytes_down
+            exchange(grid, common, range(12), "evaluate")
+            assert step == 3 or 8 * (grid.traffic.bytes_down - before) < 3 * 12 * 50_200
+
+
+def test_groups_past_the_cap_on_memory_get_first_downloads_and_the_rest_keep_their_place(
+    monkeypatch,
+):
+    monkeypatch.setattr(groups, "_MOST_BYTES", 0)
+    lab = Lab(nodes=11)
+    grid, models = lab.grid(), {c: drift(small_model(), c, 0) for c in range(11)}
+    for _ in range(4):
+        before = [grid._run.ledger.journal.client(FIRST + c).bytes_down for c in range(11)]
+        sent, models = models, personal_round(grid, models)
+    after = [grid._run.ledger.journal.client(FIRST + c).bytes_down for c in range(11)]
+    assert (8 * np.subtract(after, before) / 50_200 < 3).tolist() == [True] * 8 + [False] * 3
+    assert len(grid._run.session._lineages()) == 8
+    assert relative_error(lab.seen[10][-1]["layer.weight"], sent[10]["layer.weight"]) < 1e-4

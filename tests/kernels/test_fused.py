@@ -1,0 +1,55 @@
+"""The CPU's fused passes against plain NumPy."""
+
+import numpy as np
+import pytest
+
+from fedcomp._arrays import profile
+from fedcomp_kernels import cpu
+from fedcomp_kernels.operands import Difference
+from helpers import assert_identical, normal
+
+SHAPES = pytest.mark.parametrize("shape", [(1, 2), (700,), (33, 65), (300, 2500), (3, 4, 50)])
+
+
+@SHAPES
+@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+def test_a_profile_in_one_pass_is_that_of_many(shape, size):
+    base, step = np.rint(normal(*shape, scale=9)).astype(np.int8), float(np.float32(size / 8))
+    reply = base * np.float32(step) + normal(*shape, seed=1, scale=size / 9) * (base % 3 == 1)
+    update = Difference(reply.reshape(-1), base.reshape(-1), step, None, shape)
+    fused = vars(profile.profiles({"": reply}, {"": update})[""])
+    for name, expected in vars(profile._by_blocks({"": reply}, {"": update})[""]).items():
+        np.testing.assert_allclose(fused[name], expected, rtol=0 if type(expected) is int else 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_line_sums(dtype):
+    x = (normal(37, 301) * (normal(37, 301, seed=1) > 0)).astype(dtype)
+    for axis, found in zip((1, 0), cpu.line_sums(x.reshape(-1), 301), strict=True):
+        wide = x.astype(float)
+        expected = [y.sum(axis) for y in (wide != 0, abs(wide), wide, wide**2, wide > 0)]
+        np.testing.assert_allclose(found, expected, atol=1e-9)
+
+
+def test_scaling_by_lines():
+    x, rows, columns = normal(37, 301), normal(37, seed=1), normal(301, seed=2)
+    rows[3] = 0
+    expected = (x * rows[:, None] * columns + np.float32(0)).reshape(-1)
+    scaled, peak, energy = cpu.scale_lines(x.reshape(-1), rows, columns)
+    assert_identical(scaled, expected)
+    assert energy == pytest.approx(np.sum(expected.astype(float) ** 2))
+    assert cpu.scale_in_place(x.reshape(-1), rows, columns) == peak == abs(expected).max()
+    assert_identical(x.reshape(-1), expected)
+
+
+@pytest.mark.parametrize("band", [0, 0.125])
+def test_moves_round_to_nearest_outside_the_band(band):
+    held = np.rint(normal(5001, scale=20)).astype(np.int8)
+    x, moved = (held + normal(5001, seed=1, scale=0.6)) / 4, held.copy()
+    assert cpu.add_at(moved, *cpu.moves(x, held, 0.25, band))
+    stays = (abs(4 * x - held) <= 0.5 + band) & bool(band)
+    np.testing.assert_array_equal(moved, np.where(stays, held, np.rint(4 * x)))
+
+
+def test_a_sum_that_wraps_is_reported():
+    assert not cpu.add_at(np.int8([0, 127]), np.int32([1]), np.int32([1]))
