@@ -66,14 +66,14 @@ def _layer(
 ) -> tuple[tl.tensor, ...]:
     """Return the positions in the 64 slices from ``start``, which of them exist, and sign bits."""
     row = tl.arange(0, _ROWS)[:, None]
-    width, number = tl.cast(columns, tl.uint32), start + row
-    shifted = tl.cast(column + tl.load(offsets + number), tl.uint32)
+    width, number = columns.to(tl.uint32), start + row
+    shifted = (column + tl.load(offsets + number)).to(tl.uint32)
     # Unless it is past the end of its slice, the unsigned difference is the larger of the two.
-    at = tl.cast(number, tl.uint32) * width + tl.minimum(shifted, shifted - width)
+    at = number.to(tl.uint32) * width + tl.minimum(shifted, shifted - width)
     index = start // _SIGNS_IN_A_WORD * columns + column
     low, high = noise_word(index, first, second), noise_word(index + columns, first, second)
     word = tl.where(row < _SIGNS_IN_A_WORD, low ^ (low >> 16), high ^ (high >> 16))
-    signs = (word << tl.cast(31 - row % _SIGNS_IN_A_WORD, tl.uint32)) >> 31 << 31
+    signs = (word << (31 - row % _SIGNS_IN_A_WORD).to(tl.uint32)) >> 31 << 31
     return at.to(tl.int32), at < tl.where(column < columns, count, 0).to(tl.uint32), signs
 
 
@@ -95,7 +95,7 @@ def _fold(
     TILE: tl.constexpr,
 ) -> None:
     column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
-    tile, start = tl.zeros((_ROWS, TILE), tl.float32), 0
+    tile, start = tl.zeros((_ROWS, TILE), tl.float32), slices * 0
     while start < slices:
         at, exists, signs = _layer(column, start, offsets, count, columns, first, second)
         tile += _signed(tl.load(values + at, exists, 0).to(tl.float32), signs)
@@ -118,7 +118,7 @@ def _unfold(
 ) -> None:
     column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
     places = tl.arange(0, _ROWS)[:, None] * columns + column
-    tile, start = _hadamard(tl.load(sums + places, column < columns, 0), TILE), 0
+    tile, start = _hadamard(tl.load(sums + places, column < columns, 0), TILE), slices * 0
     while start < slices:
         at, exists, signs = _layer(column, start, offsets, count, columns, first, second)
         tl.store(values + at, _signed(tile, signs), exists)
