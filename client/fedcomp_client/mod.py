@@ -70,7 +70,8 @@ def _answer(
     received = session.receive(payloads)
     if isinstance(received, Missed):
         return Message(records.miss_content(received.payload, message.content), reply_to=message)
-    cap = _cap(context) if records.task_of(message) is Task.TRAIN else None
+    trains = records.task_of(message) is Task.TRAIN
+    cap = _cap(context) if trains else None
     if isinstance(received, Resumed):
         held = {key: records.from_version(version) for key, version in received.reply.items()}
         reply = Message(records.answer(held), reply_to=message)
@@ -78,12 +79,16 @@ def _answer(
         if payloads:
             sent = {key: records.from_version(v) for key, v in received.models.items()}
             message.content = records.replaced(message.content, sent)
+            message.content.pop(records.INVITATION_KEY, None)
         reply = call_next(message, context)
     if reply.has_error() or not (payloads or cap):
         return reply
 
     found = reply.content.array_records
-    wanted = {key: records.to_arrays(found[key], live=True) for key in session.wanted(found)}
+    wanted = {
+        key: records.to_arrays(found[key], live=True, opaque=session.takes_any_array)
+        for key in session.wanted(found, trains=trains)
+    }
     models = {key: arrays for key, arrays in wanted.items() if arrays}
     others = {key: records.serialised_bytes(found[key]) for key in found if key not in models}
     packed = session.reply(models, others, cap)

@@ -21,19 +21,26 @@ from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import TensorSpec
 from fedcomp._sync.lattice import EXACT, LatticeTensor, Version
 from fedcomp._sync.messages import Task
+from fedcomp._sync.opaque import Opaque, is_opaque
 
 from .lazy import NUMPY, LazyArray
 
 # A client without the mod fails with an error that quotes this, which tells its user what to add.
 STYPE = "fedcomp.compression_mod"
 MISS_KEY = "fedcomp.miss"
+# An empty record that the server adds to a query without arrays, so that the reply is compressed.
+INVITATION_KEY = "fedcomp.invitation"
 PARTITION_KEY = "partition-id"  # In a node's config, by Flower's convention.
 # Where the legacy API puts the model, by type of message.
 LEGACY_KEYS = {
     MessageType.TRAIN: "fitins.parameters",
     MessageType.EVALUATE: "evaluateins.parameters",
 }
-_TASKS = {MessageType.TRAIN: Task.TRAIN, MessageType.EVALUATE: Task.EVALUATE}
+_TASKS = {
+    MessageType.TRAIN: Task.TRAIN,
+    MessageType.EVALUATE: Task.EVALUATE,
+    MessageType.QUERY: Task.QUERY,
+}
 _NOT_DONE = 3  # Any legacy status but OK puts a result among the failures.
 
 
@@ -118,26 +125,56 @@ def read(array: Array) -> tensors.Array:
     return flat.reshape(shape, order="F" if fortran else "C")
 
 
-def to_arrays(record: ArrayRecord, *, live: bool = False) -> dict[str, tensors.Tensor] | None:
-    """Return a record's arrays, or None if it is empty or holds anything but numeric arrays.
+def to_arrays(
+    record: ArrayRecord, *, live: bool = False, opaque: bool = False
+) -> dict[str, tensors.Tensor] | None:
+    """Return a record's arrays, or None if it holds nothing, or anything that cannot be given.
 
-    They may be read-only. With ``live``, a model's own tensors are given as they are.
+    They may be read-only. With ``live``, a model's own tensors are given as they are. With
+    ``opaque``, an array that is not of a known dtype is given as bytes, under a label.
     """
     arrays = {}
     for name, array in record.items():
-        source = array.source if live and isinstance(array, LazyArray) else None
-        try:
-            is_own = source is not None and not isinstance(source, LatticeTensor)
-            arrays[name] = tensors.as_tensor(name, source if is_own else read(array))
-        except (TypeError, ValueError, EOFError):
+        if (x := _numeric(name, array, live)) is not None:
+            arrays[name] = x
+        elif opaque and array.stype != STYPE and len(data := array.data) <= tensors.MAX_VALUES:
+            label = Opaque(name, array.dtype, tuple(array.shape), array.stype).label(len(data))
+            arrays[label] = np.frombuffer(data, np.uint8)
+        else:
             return None
-    return arrays or None
+    # That is how the legacy API writes an empty list.
+    return None if all(is_opaque(name) and not x.size for name, x in arrays.items()) else arrays
+
+
+def _numeric(name: str, array: Array, live: bool) -> tensors.Tensor | None:
+    source = array.source if live and isinstance(array, LazyArray) else None
+    is_own = source is not None and not isinstance(source, LatticeTensor)
+    try:
+        return (
+            None if is_opaque(name) else tensors.as_tensor(name, source if is_own else read(array))
+        )
+    except (TypeError, ValueError, EOFError):
+        return None
 
 
 def from_version(version: Version) -> ArrayRecord:
+    return lazy_record(
+        {
+            name: LazyArray(held.tensor_spec, functools.partial(_own_values, held), held)
+            for name, held in version.items()
+        }
+    )
+
+
+def lazy_record(arrays: Mapping[str, LazyArray]) -> ArrayRecord:
+    """Return a record of these arrays, with any opaque one as the app made it."""
     record = ArrayRecord()
-    for name, held in version.items():
-        record[name] = LazyArray(held.tensor_spec, functools.partial(_own_values, held), held)
+    for name, array in arrays.items():
+        if is_opaque(name):
+            found = Opaque.read(name, TensorSpec.of(data := array.numpy()))
+            record[found.name] = Array(found.dtype, found.shape, found.stype, data.tobytes())
+        else:
+            record[name] = array
     return record
 
 
@@ -160,8 +197,8 @@ def to_record(arrays: Mapping[str, tensors.Array]) -> ArrayRecord:
 
 
 def replaced(content: RecordDict, records: Mapping[str, ArrayRecord]) -> RecordDict:
-    """Return a copy with some records replaced. All messages of a round share the original."""
-    return RecordDict({key: records.get(key, record) for key, record in content.items()})
+    """Return a copy with some records put in. All messages of a round share the original."""
+    return RecordDict({**content, **records})
 
 
 def serialised_bytes(record: ArrayRecord) -> int:

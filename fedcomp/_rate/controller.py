@@ -46,6 +46,7 @@ class DownlinkTarget:
     measured, and gets a fine step, and a tiny record is exact. A weight that is about to be trained
     starts at ``first_step`` times its mean magnitude, or without that, as finely as a frozen one.
     If it ``may_lag``, a published value can be a round behind, which momentum would not bear.
+    If it ``has_values``, as a query does, a tensor that is computed afresh is rounded as a new one.
     """
 
     bits: float
@@ -56,6 +57,7 @@ class DownlinkTarget:
     tensors: Mapping[str, TensorLimits] | None = None
     first_step: float | None = None
     may_lag: bool = False
+    has_values: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A config cannot hold None, so there the empty string leaves an option unset.
 """
 
 import contextlib
+import fnmatch
 import math
 import operator
 import re
@@ -60,3 +61,16 @@ def patterns(what: str, value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple | set) or not all(isinstance(x, str) for x in value):
         raise TypeError(f'{what} takes names or patterns, as in "bn*, *.bias", not {value!r}')
     return tuple(filter(None, map(word, sorted(value) if isinstance(value, set) else value)))
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A name with brackets in it matches itself too."""
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def flag(what: str, value: object) -> bool:
+    meanings = {"true": True, "yes": True, "on": True, "1": True, "": False}
+    meanings |= dict.fromkeys(["false", "no", "off", "0", "none"], False)
+    if (text := word(str(value)).lower()) not in meanings:
+        raise ValueError(f"{what} is true or false, not {value!r}")
+    return meanings[text]

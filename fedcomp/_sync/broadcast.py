@@ -1,15 +1,16 @@
 """One published model on its way to the clients of one batch, and their answers to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fedcomp._compressors.base import Compressor
+from fedcomp._compressors.base import RAW, Compressor
 from fedcomp._rate.statistics import DownloadStats
 from fedcomp._wire.versions import FIRST_VERSION
 
 from .agreement import NormAgreement
 from .downlink.message import ClientInventory, UploadRequest, write_download
 from .downlink.publication import Publication
-from .journal import Journal
+from .journal import Journal, Spent
 from .lineage import Lineage
 from .messages import LazyTensor
 from .uplink.guide import UplinkGuide
@@ -44,7 +45,10 @@ class UplinkTerms:
 
 @dataclass(frozen=True, eq=False)
 class Broadcast:
-    """Each distinct download is encoded once. ``terms`` is None if no upload is wanted."""
+    """Each distinct download is encoded once. ``terms`` is None if no update is wanted.
+
+    ``exact_values`` is then as in an uplink's guide.
+    """
 
     lineage: Lineage
     publication: Publication
@@ -53,13 +57,15 @@ class Broadcast:
     terms: UplinkTerms | None
     is_measured: bool
     mean: RunningMean
+    exact_values: Sequence[str] | None
     _downloads: dict[object, tuple[bytes, dict[str, int]]] = field(default_factory=dict, repr=False)
 
     def download(
         self, inventory: ClientInventory, request: UploadRequest, format_version: int, slot: int
     ) -> bytes:
         if (key := (inventory, request, format_version, slot)) not in self._downloads:
-            notes = self.terms.guide.write(list(self.publication.version)) if self.terms else {}
+            guide = self.terms.guide if self.terms else UplinkGuide(exact_values=self.exact_values)
+            notes = guide.write(list(self.publication.version))
             if self.terms and request.uplink != str(self.terms.uplink):
                 notes["uplink"] = str(self.terms.uplink)
             notes |= {"slot": slot} if slot else {}
@@ -69,6 +75,9 @@ class Broadcast:
         values = max(sum(x.size for x in self.publication.exact.values()), 1)
         behind = self.publication.versions_since(inventory.digest)
         self.lineage.note_download(DownloadStats(8 * len(data) / values, behind))
+        if behind is None:
+            self.journal.spent[Spent.FIRST_DOWNLOADS] += len(data)
+            self.journal.spent[Spent.ON_A_RANDOM_START] += len(data) * bool(self.lineage.drawn)
         return data
 
     def read_upload(
@@ -94,8 +103,14 @@ class Broadcast:
         lineage.note_upload(self.round_index, sent)
         if not terms.is_private:
             lineage.publisher.replied.note(
-                {n: t for n, t in upload.layout.items() if n in sent.exact}
+                {n: t for n, t in upload.layout.items() if n in sent.exact}, node, sent.number
             )
         if upload.norm is not None:
             lineage.norms.note(self.round_index, upload.norm)
         return found, upload.reads
+
+    def read_echo(self, data: bytes, node: int, format_version: int) -> dict[str, LazyTensor]:
+        """Read a record that is much like this model, where no update was asked for."""
+        sent = self.publication
+        upload = Upload(data, sent.exact, sent.view(format_version).version, lambda _: RAW)
+        return checked_tensors(upload, sent, node, None, None, None)

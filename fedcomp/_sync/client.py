@@ -5,15 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from fedcomp._arrays.tensors import Model
+from fedcomp._arrays.tensors import Model, TensorSpec
 from fedcomp._compressors.base import from_spec
 from fedcomp._compressors.context import EncodeContext, Slot
 from fedcomp._compressors.shared_norm import Proposal, SharedNorm
+from fedcomp._spec.options import matches
 from fedcomp._wire.envelope import TooLargeError
 from fedcomp._wire.fields import PayloadError
-from fedcomp._wire.versions import version_for
+from fedcomp._wire.versions import FIRST_VERSION, version_for
 
-from . import pending_reply
+from . import pairing, pending_reply
 from .client_state import ClientState, Memory, Shelf
 from .downlink.checkpoints import Checkpoint
 from .downlink.message import Download, read_download, write_miss
@@ -21,8 +22,10 @@ from .lattice import Version
 from .messages import counterpart
 from .proposals import Ask, Stage, write_proposal
 from .seeds import rounding_seed
+from .tensor_roles import TINY_RECORD_BYTES
 from .uplink import caps
 from .uplink.guide import Protection
+from .uplink.other_records import write_record
 from .uplink.writer import write_upload
 
 
@@ -98,14 +101,17 @@ class ClientSession:
             raise Refusal("the update that this client was holding has been lost")
         return Resumed(held)
 
-    def wanted(self, replied: Collection[str]) -> dict[str, str]:
-        """Map each of a reply's keys that should be compressed to the key that it answers."""
-        pairs = ((key, counterpart(key, self._downloads, replied)) for key in replied)
-        return {
-            key: sent
-            for key, sent in pairs
-            if sent is not None and self._downloads[sent].request.uplink is not None
-        }
+    @property
+    def takes_any_array(self) -> bool:
+        """Whether the server reads opaque arrays, and records that answer nothing."""
+        return any(d.server_reads > FIRST_VERSION for d in self._downloads.values())
+
+    def wanted(self, replied: Collection[str], *, trains: bool) -> list[str]:
+        """Return those of a reply's keys that should be compressed."""
+        wants_updates = any(d.request.uplink is not None for d in self._downloads.values())
+        if self.takes_any_array and not self._stage and wants_updates == trains:
+            return list(replied)
+        return list(self._named_answers(replied))
 
     def reply(
         self, records: Mapping[str, Model], others: Mapping[str, int], cap: int | None = None
@@ -121,15 +127,17 @@ class ClientSession:
         cap
             The node's own limit on the bytes of all of them.
         """
-        answers = self.wanted([*records, *others])
+        answers = self._named_answers([*records, *others])
+        ready = self._pair_by_content(records, answers)
         if self._stage:
             self._keep_or_release(self._stage, {answers[key]: records[key] for key in records})
 
         def write(squeeze: float | None) -> tuple[tuple[dict[str, bytes], dict[str, Memory]], int]:
             after = {key: self._memory_after(key) for key in self._downloads}
-            payloads = {
+            payloads = ready | {
                 key: self._compress(key, arrays, answers[key], after[answers[key]], squeeze)
                 for key, arrays in records.items()
+                if key not in ready
             }
             return (payloads, after), sum(map(len, payloads.values())) + sum(others.values())
 
@@ -144,6 +152,55 @@ class ClientSession:
             if has_residuals or memory.digest != before.digest:
                 self._state.save(Shelf.MODELS, self._names[key], memory)
         return payloads
+
+    def _named_answers(self, replied: Collection[str]) -> dict[str, str]:
+        """Map each of a reply's keys that names an update to the key that it answers."""
+        pairs = ((key, counterpart(key, self._downloads, replied)) for key in replied)
+        return {
+            key: sent
+            for key, sent in pairs
+            if sent is not None and self._downloads[sent].request.uplink is not None
+        }
+
+    def _pair_by_content(
+        self, records: Mapping[str, Model], answers: dict[str, str]
+    ) -> dict[str, bytes]:
+        """Add to the ``answers`` any update under another name. Return the rest as payloads."""
+        models = {key: self._downloads[key].version for key in sorted(self._downloads)}
+        bases: dict[str, Version] = {}
+        for key in sorted(records.keys() - answers.keys()):
+            alike = [sent for sent in models if pairing.resembles(records[key], models[sent])]
+            taken = [answers[name] for name in records if name in answers]
+            if free := [k for k in alike if self._downloads[k].request.uplink and k not in taken]:
+                answers[key] = free[0]
+            else:
+                bases[key] = models[alike[0]] if alike else {}
+        payloads = {}
+        for key, base in bases.items():
+            rounded = [] if base else self._to_round(key, records, answers)
+            payloads[key] = write_record(records[key], base, rounded)
+        return payloads
+
+    def _to_round(
+        self, key: str, records: Mapping[str, Model], answers: Mapping[str, str]
+    ) -> list[str]:
+        """Return the tensors to round in a record that has no counterpart.
+
+        A training reply in which nothing was trained holds statistics, which stay exact.
+        """
+        downloads, record = self._downloads, records[key]
+        allowed = (d.guide.exact_values for d in downloads.values())
+        patterns = next((found for found in allowed if found is not None), None)
+        if patterns is None or any(matches(key, pattern) for pattern in patterns):
+            return []
+        updates = ((records[k], downloads[s].version) for k, s in answers.items() if k in records)
+        trains = any(d.request.uplink for d in downloads.values())
+        if trains and not any(pairing.is_trained(*pair) for pair in updates):
+            return []
+        is_tiny = sum(TensorSpec.of(x).nbytes for x in record.values()) <= TINY_RECORD_BYTES
+        if is_tiny or not pairing.may_be_rounded(record, [d.version for d in downloads.values()]):
+            return []
+        return [name for name in record if not any(matches(name, p) for p in patterns)]
 
     def _load(self, key: str, slot: int) -> Version:
         self._names[key] = self._channel_of(key) + (f" (model {slot + 1})" if slot else "")

@@ -1,7 +1,6 @@
 """A run's settings: the user's options, and what the strategy requires, checked once."""
 
 import enum
-import fnmatch
 import glob
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +16,7 @@ from fedcomp._rate.preset_controller import NOT_AVERAGED_BITS, PresetController
 from fedcomp._rate.presets import BALANCED, PRESETS
 from fedcomp._rate.ratio import RatioController
 from fedcomp._spec import arguments, options
+from fedcomp._spec.options import matches
 
 from .uplink.guide import Protection
 
@@ -79,6 +79,7 @@ class Config:
     seed: int | None
     requirements: Requirements = field(default_factory=Requirements)
     uplink_required_by: str | None = None  # The strategy, if it fixed the uplink and not the user.
+    compress_queries: bool = False
 
     @classmethod
     def build(
@@ -92,6 +93,7 @@ class Config:
         max_upload_bytes: int | str | None = None,
         exact: Sequence[str] | str | None = None,
         seed: int | str | None = None,
+        compress_queries: bool | str = False,
     ) -> "Config":
         """Read options as users type them. Wrong ones are refused here, before any round."""
         preset = "balanced" if options.word(preset) == "" else options.word(preset)
@@ -104,6 +106,7 @@ class Config:
             options.patterns("exact", exact),
             options.seed(seed),
             requirements or Requirements(),
+            compress_queries=options.flag("compress_queries", compress_queries),
         )
         if config.preset == "off":  # The other options stay in a run config for the other arm.
             return cls("off", None, None, None, None, (), None, config.requirements)
@@ -129,6 +132,7 @@ class Config:
             named[0] += f" (for {self.uplink_required_by})"
         named += [f"exact={','.join(self.exact)}"] if self.exact else []
         named += [] if self.seed is None else [f"seed={self.seed}"]
+        named += ["compress_queries=True"] * self.compress_queries
         return ", ".join(named if self.ratio else [self.preset, *named])
 
     @property
@@ -160,6 +164,12 @@ class Config:
         needs = self.requirements
         is_ruled_out = needs.keeps_model or needs.privacy_wrapper
         return self.preset == "max" and not (self.uplink or self.downlink or is_ruled_out)
+
+    @property
+    def may_round_values(self) -> bool:
+        """Whether the options let a reply's record that has no counterpart be rounded."""
+        is_chosen = not self.uplink or isinstance(self.uplink, Entropy)
+        return is_chosen and self.preset != "lossless"
 
     @property
     def forcing_options(self) -> str:
@@ -207,11 +217,6 @@ class Config:
         return plan
 
 
-def matches(name: str, pattern: str) -> bool:
-    """A name with brackets in it matches itself too."""
-    return name == pattern or fnmatch.fnmatchcase(name, pattern)
-
-
 def _refuse_conflicts(config: Config) -> None:
     wrapper = config.requirements.privacy_wrapper
     if config.ratio and config.preset != "balanced":
@@ -229,11 +234,6 @@ def _refuse_conflicts(config: Config) -> None:
         )
     if wrapper and config.uplink and shares_between_clients(config.uplink):
         raise refusal_of_shared_norm(config.uplink, wrapper)
-    if config.requirements.clipping is Clipping.CLIENTS and config.uplink not in (None, RAW):
-        raise ValueError(
-            f"uplink={config.uplink} would lengthen updates after the clients have "
-            f"clipped them, which voids the guarantee of {wrapper}"
-        )
 
 
 def refusal_of_shared_norm(uplink: Compressor, privacy: str) -> ValueError:
@@ -248,8 +248,6 @@ def _with_required_uplink(config: Config) -> Config:
     needs = config.requirements
     if config.uplink:
         return config
-    if needs.clipping is Clipping.CLIENTS:
-        return replace(config, uplink=RAW, uplink_required_by=needs.privacy_wrapper)
     if needs.not_averaging and config.preset != "lossless":
         return replace(config, uplink=_FINE_UPLINK, uplink_required_by=needs.not_averaging)
     return config

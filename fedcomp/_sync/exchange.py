@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Mapping
 
-from fedcomp._arrays.tensors import npy_bytes
 from fedcomp._compressors.base import Compressor
 from fedcomp._formatting import printable
 from fedcomp._wire.fields import PayloadError
@@ -13,6 +12,7 @@ from . import log
 from .agreement import NormAgreement
 from .broadcast import Broadcast
 from .downlink.message import QUESTION, ClientInventory, Miss, UploadRequest, read_miss
+from .journal import Spent
 from .ledger import Ledger
 from .messages import (
     Attempt,
@@ -20,19 +20,27 @@ from .messages import (
     ErrorReply,
     Failed,
     Instruction,
+    LazyTensor,
     Outcome,
     Pending,
+    Record,
     Reply,
+    Task,
     counterpart,
 )
 from .nodes import Node
+from .opaque import is_opaque
 from .proposals import Ask, read_proposal
+from .uplink.reader import base_of
+from .uplink.reply import checked_values
 
 # A difference from what we think is held, one from what is really held, then the whole model.
 _MOST_MISSES = 2
 _LONGEST_REASON = 1000
 # Asking a new node which formats it reads takes an exchange, which pays from this many bytes.
 _WORTH_ASKING = 2**15
+# About what Flower adds to a message and its reply, before any HTTP.
+_FRAMING = 2400
 
 
 class Phase(enum.Enum):
@@ -89,18 +97,26 @@ class Exchange:
             self.broadcasts, self.phase = {}, Phase.WORK
         self.attempts += 1
         self._format_version = version_for(self._node.reads)
+        if self._format_version == FIRST_VERSION and not self._is_asking:
+            self.broadcasts = {
+                key: b for key, b in self.broadcasts.items() if not b.publication.has_opaque
+            }
         resumes = self.phase is Phase.RESUMED
         payloads = {key: self._download(key) for key in self._held_keys or self.broadcasts}
         others = [] if resumes else self.instruction.records.keys() - payloads.keys()
         plain = sum(self.instruction.records[key].nbytes for key in others)
         self._add(bytes_down=plain + sum(map(len, payloads.values())))
+        self._spend_unpacked(plain)
+        self._spend(Spent.FRAMING, _FRAMING)
         return Attempt(payloads, resumes)
 
     def step(self, reply: Reply | ErrorReply) -> Outcome:
         if isinstance(reply, ErrorReply):
             return self._on_error(reply)
         packed = sum(map(len, reply.payloads.values())) + len(reply.miss or b"")
-        self._add(bytes_up=packed + sum(record.nbytes for record in reply.records.values()))
+        plain = sum(record.nbytes for record in reply.records.values())
+        self._add(bytes_up=packed + plain)
+        self._spend_unpacked(plain)
         if reply.miss or reply.payloads:
             self._node.has_mod = True
         elif self._is_asking or (not self._node.has_mod and self._should_be_packed(reply)):
@@ -157,7 +173,8 @@ class Exchange:
 
     def _is_worth_asking(self, broadcast: Broadcast) -> bool:
         sent = broadcast.publication
-        if self._node.has_mod is None and sent.first_format_surplus > _WORTH_ASKING:
+        needs_newer = sent.has_opaque or sent.first_format_surplus > _WORTH_ASKING
+        if self._node.has_mod is None and needs_newer:
             return True
         return bool(sent.origin) and self._place(broadcast) not in self._node.held
 
@@ -232,32 +249,47 @@ class Exchange:
             self._node.held[self._place(broadcast)] = broadcast.publication.view(
                 self._format_version
             ).digest
-        answers = {self._sent_key(key, reply): key for key in reply.payloads}
-        if self._held_keys and answers.keys() != self._held_keys.keys():
+        answers, others = self._answers(reply)
+        if self._held_keys and (others or answers.keys() != self._held_keys.keys()):
             raise PayloadError("it lacks the update that the client was holding")
         if any(key in self._stages and self._stages[key].ask != Ask.UPLOAD for key in answers):
             return self._on_proposals(reply, answers)
-        unpacked, first = {}, self._first_reply or reply
-        for sent, key in answers.items():
-            data, node, asked = reply.payloads[key], self.instruction.node, self._asked[sent]
-            found = self.broadcasts[sent].read_upload(
-                data, node, self._format_version, asked, first.weight
-            )
-            tensors, self._node.reads = found
-            unpacked[self._held_keys.get(sent, key)] = {
-                name: x._replace(decode=self._ledger.timing()(x.decode))
-                for name, x in tensors.items()
-            }
-        found_specs = [(n, x.tensor_spec) for found in unpacked.values() for n, x in found.items()]
-        shapes, plain = [(n, t.shape) for n, t in found_specs], first.records.values()
-        self._add(
-            float32_up=4 * sum(t.size for _, t in found_specs)
-            + sum(r.float32_bytes for r in plain),
-            plain_up=sum(npy_bytes(t) for _, t in found_specs) + sum(r.nbytes for r in plain),
+        first, node, version = (
+            self._first_reply or reply,
+            self.instruction.node,
+            self._format_version,
         )
-        others = [item for record in first.records.values() for item in record.shapes.items()]
+        unpacked: dict[str, dict[str, LazyTensor]] = {}
+        for key, echoed in others.items():
+            data = reply.payloads[key]
+            read = echoed.read_echo(data, node, version) if echoed else checked_values(data)
+            unpacked[key], self._node.reads = read, max(self._node.reads, FIRST_VERSION + 1)
+        for sent, key in answers.items():
+            broadcast = self.broadcasts[sent]
+            unpacked[self._held_keys.get(sent, key)], self._node.reads = broadcast.read_upload(
+                reply.payloads[key], node, version, self._asked[sent], first.weight
+            )
+            broadcast.lineage.has_other_records |= bool(others)
+        if answers and version == FIRST_VERSION == self._node.reads:
+            self._spend(Spent.OLDER_CLIENTS, sum(map(len, reply.payloads.values())))
+        self._spend(Spent.OTHER_RECORDS, sum(len(reply.payloads[key]) for key in others))
+        for tensors in unpacked.values():
+            for name, x in tensors.items():
+                tensors[name] = x._replace(decode=self._ledger.timing()(x.decode))
+        received = [
+            *(
+                Record.of_layout({n: x.tensor_spec for n, x in r.items()})
+                for r in unpacked.values()
+            ),
+            *first.records.values(),
+        ]
+        self._add(
+            float32_up=sum(record.float32_bytes for record in received),
+            plain_up=sum(record.nbytes for record in received),
+        )
         self.phase = Phase.FINISHED
-        return Done(unpacked, frozenset([*shapes, *others]), first.source)
+        shapes = frozenset(item for record in received for item in record.shapes.items())
+        return Done(unpacked, shapes, first.source)
 
     def _on_proposals(self, reply: Reply, answers: dict[str, str]) -> Outcome:
         # All are read before any is pooled, so that a damaged reply leaves no trace.
@@ -274,19 +306,47 @@ class Exchange:
         self.phase = Phase.WAITING
         return Pending.WAITING
 
-    def _sent_key(self, reply_key: str, reply: Reply) -> str:
-        replied = [*reply.payloads, *reply.records]
-        key = counterpart(reply_key, self._held_keys or self.broadcasts, replied)
-        if key is None or not self.broadcasts[key].terms:
+    def _answers(self, reply: Reply) -> tuple[dict[str, str], dict[str, Broadcast | None]]:
+        """Return the reply's key for each update, and what each of its other payloads builds on."""
+        replied, sent = [*reply.payloads, *reply.records], self._held_keys or self.broadcasts
+        if reply.payloads and not sent:
             raise PayloadError("it holds an update that was not asked for")
-        return key
+        wanted = sorted(key for key in sent if self.broadcasts[key].terms)
+        answers = {counterpart(key, sent, replied) or "": key for key in reply.payloads}
+        answers = {key: answers[key] for key in wanted if key in answers}
+        digests = {
+            k: self.broadcasts[k].publication.view(self._format_version).digest for k in sent
+        }
+        others: dict[str, Broadcast | None] = {}
+        for key in sorted(reply.payloads.keys() - answers.values()):
+            base = base_of(reply.payloads[key])
+            alike = [k for k in digests if digests[k] == base]
+            if base and not alike:
+                raise PayloadError("it builds on another model than those that were sent")
+            if free := [k for k in wanted if k in alike and k not in answers]:
+                answers[free[0]] = key
+            else:
+                others[key] = self.broadcasts[alike[0]] if alike else None
+        return answers, others
 
     def _should_be_packed(self, reply: Reply) -> bool:
         wanted = [key for key, broadcast in self.broadcasts.items() if broadcast.terms]
         return any(
-            record.arrays and counterpart(key, wanted, reply.records)
+            record.arrays
+            and not any(map(is_opaque, record.arrays))
+            and counterpart(key, wanted, reply.records)
             for key, record in reply.records.items()
         )
+
+    def _spend(self, cause: Spent, amount: int) -> None:
+        self._ledger.journal.spent[cause] += amount
+
+    def _spend_unpacked(self, amount: int) -> None:
+        if self.instruction.task is Task.OTHER:
+            self._spend(Spent.QUERIES, amount * self.instruction.is_query)
+        else:
+            lacks_mod = self._node.has_mod is False
+            self._spend(Spent.WITHOUT_MOD if lacks_mod else Spent.OLDER_CLIENTS, amount)
 
     def _add(self, **amounts: int) -> None:
         self._ledger.add(self.round_index, self.instruction.node, **amounts)

@@ -1,5 +1,6 @@
 """What a run's report needs beyond its totals. Its size is bounded, but for a row a round."""
 
+import enum
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,11 +10,23 @@ from fedcomp._compressors.base import Compressor
 from fedcomp._formatting import printable
 from fedcomp._rate.traffic import Traffic
 
-from .lattice import LatticeTensor, Uniform, Version
+from .lattice import EXACT, LatticeTensor, Uniform, Version
 
 _MOST_CLIENTS = 100_000
 _MOST_EVENTS = 10_000
 _LONGEST_DETAIL = 300
+
+
+class Spent(enum.Enum):
+    """Causes of bytes that a user may be able to remove."""
+
+    FIRST_DOWNLOADS = enum.auto()
+    ON_A_RANDOM_START = enum.auto()  # The part of those that no client could have had already.
+    FRAMING = enum.auto()
+    WITHOUT_MOD = enum.auto()
+    OLDER_CLIENTS = enum.auto()
+    QUERIES = enum.auto()
+    OTHER_RECORDS = enum.auto()
 
 
 @dataclass
@@ -24,6 +37,7 @@ class Layer:
     bytes_up: int = 0
     bytes_down: int = 0
     step: float | None = None
+    is_exact: bool = False
 
 
 class Steps(NamedTuple):
@@ -48,6 +62,7 @@ class Journal:
     steps: dict[int, dict[str, Steps]] = field(default_factory=lambda: defaultdict(dict))
     events: list[Event] = field(default_factory=list)
     event_counts: Counter[str] = field(default_factory=Counter)
+    spent: Counter[Spent] = field(default_factory=Counter)
 
     def client(self, node: int) -> Traffic:
         key = node if node in self.clients or len(self.clients) < _MOST_CLIENTS else None
@@ -63,6 +78,7 @@ class Journal:
                 held.tensor_spec.size,
                 _step(held),
             )
+            layer.is_exact = held.lattice == EXACT
             rounded += [layer] if layer.step else []
         if uplink or record not in self.steps[round_index]:  # Training speaks for its round.
             largest = max(rounded, key=lambda layer: layer.values, default=Layer())

@@ -13,6 +13,8 @@ from fedcomp._wire.fields import (
     read_tensor_spec,
 )
 
+from .opaque import Opaque, is_opaque
+
 Layout: TypeAlias = Mapping[str, TensorSpec]
 
 
@@ -50,5 +52,7 @@ def read_layout(items: object, known: Layout) -> Layout:
             )
         if name in layout:
             raise PayloadError(f"the name {name!r} appears twice")
+        if is_opaque(name):
+            Opaque.read(name, tensor_spec)
         layout[name] = tensor_spec
     return layout

@@ -38,6 +38,8 @@ class Lineage:
         The tensors that started as a random draw, if nearly the whole model did.
     latest, costs
         Each tensor's role and statistics, and what noise costs it, as last seen.
+    has_other_records
+        Whether replies have come with a record that answers nothing.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class Lineage:
         self._first_round, self._is_past_first_training = math.inf, False
         # A model that is told from the first one only later has been trained, however it looks.
         self._is_first, self._serves_a_group = not slot, False
+        self.has_other_records, self.is_one_shot = False, planned_rounds == 1
 
     def inherit(self, other: "Lineage") -> None:
         """Start from what replies have shown of a lineage that had this model among its own."""
@@ -114,6 +117,8 @@ class Lineage:
         found = self.sampler.drain(after)
         stats = {name: tensor for name, (_, tensor) in found.items()}
         costs = self.meter.update(stats)
+        if self.sampler.deltas.gains:
+            self.folding.stop()
         self.latest |= found
         self._stats |= stats
         self.costs |= costs
@@ -163,7 +168,7 @@ class Lineage:
         self.sampler.note_adoption(model, adopted)
         return adopted
 
-    def publish(self, model: Mapping[str, Array], plan: RatePlan) -> Publication:
+    def publish(self, model: Mapping[str, Array], plan: RatePlan, *, is_query: bool) -> Publication:
         last = self.publisher.last
         # A model that comes back unchanged, such as a teacher, is frozen as a whole.
         again = self.publisher.is_rough and self._is_past_first_training
@@ -175,7 +180,7 @@ class Lineage:
             model = rebase_model(model, last.version, last.exact)
         self._awaits_uploads = False
         exact = self._config.exact_names(self.key, model)
-        target = plan.downlink
+        target = replace(plan.downlink, has_values=is_query)
         if not self._is_first:
             target = replace(target, rough_step=0, first_step=None)
         return self.publisher.publish(

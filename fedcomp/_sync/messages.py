@@ -4,21 +4,23 @@
 """
 
 import enum
-import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from fedcomp._arrays.tensors import Array, Shape, TensorSpec, npy_bytes
 
+from .layout import Layout
+from .opaque import is_opaque, own_name
 from .uplink.mean import Summand
 
 
 class Task(enum.Enum):
-    """What a message asks of a client. Only the first two have their arrays compressed."""
+    """What a message asks of a client. The arrays of any ``OTHER`` are left as they are."""
 
     TRAIN = enum.auto()
     EVALUATE = enum.auto()
+    QUERY = enum.auto()
     OTHER = enum.auto()
 
 
@@ -43,9 +45,18 @@ class Record:
 
     @classmethod
     def of(cls, arrays: Mapping[str, Array]) -> "Record":
-        shapes = {name: x.shape for name, x in arrays.items()}
-        nbytes = sum(npy_bytes(TensorSpec.of(x)) for x in arrays.values())
-        return cls(arrays, shapes, nbytes, 4 * sum(map(math.prod, shapes.values())))
+        return replace(
+            cls.of_layout({n: TensorSpec.of(x) for n, x in arrays.items()}), arrays=arrays
+        )
+
+    @classmethod
+    def of_layout(cls, layout: Layout) -> "Record":
+        shapes = {own_name(n): None if is_opaque(n) else t.shape for n, t in layout.items()}
+        sizes = [
+            (t.size, t.size) if is_opaque(n) else (npy_bytes(t), 4 * t.size)
+            for n, t in layout.items()
+        ]
+        return cls(None, shapes, sum(size for size, _ in sizes), sum(size for _, size in sizes))
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,8 @@ class Instruction:
     ----------
     clients_clip, clipping_norm
         Whether it tells the client to clip its update, and the length that then bounds it.
+    is_query
+        Whether it is a query, even if those are not compressed.
     """
 
     node: int
@@ -63,6 +76,7 @@ class Instruction:
     records: Mapping[str, Record]
     clients_clip: bool = False
     clipping_norm: float | None = None
+    is_query: bool = False
     source: Any = field(default=None, repr=False)
 
 

@@ -9,14 +9,16 @@ from fedcomp._compressors.summable.maxnorm import max_norm_methods
 from fedcomp._rate.controller import RatePlan
 from fedcomp._rate.ratio import explain_miss
 from fedcomp._rate.traffic import Traffic
+from fedcomp._spec.options import matches
 from fedcomp._wire.envelope import fingerprint
 from fedcomp._wire.versions import FIRST_VERSION
 
 from . import log
+from .advice import advice
 from .agreement import NormAgreement, NormHistory
 from .broadcast import Broadcast
 from .channel import Channel
-from .config import Config, Requirements, matches
+from .config import Config, Requirements
 from .diagnosis import Diagnosis
 from .downlink.publication import Publication
 from .exchange import Exchange
@@ -25,11 +27,13 @@ from .ledger import Ledger
 from .lineage import Lineage
 from .messages import Done, Failed, Instruction, Record, Task
 from .nodes import Nodes
+from .opaque import own_name
 from .terms import uplink_terms
 from .uplink.mean import RunningMean
 
 # For a run that does not say when it ends.
 _ROUNDS_TO_CHECK_RATIO = 30, 100, 1000
+_ROUNDS_TO_ADVISE = 5, 30
 
 
 class _Published(NamedTuple):
@@ -67,7 +71,8 @@ class ServerSession:
         self._nodes, self._batches = Nodes(), 0
         self._unmatched = list(config.exact)  # The patterns that nothing sent so far has matched.
         # Whether this round has sent training messages, and whether an answer has come since.
-        self._has_trained = self._is_answered = self.adopts = False
+        self._has_trained = self._is_answered = self._has_advised = self.adopts = False
+        self._working = Task.QUERY  # What makes a round: queries, unless anything is trained.
 
     def require(self, requirements: Requirements) -> None:
         """Serve another strategy. Its records start afresh, with nothing measured before."""
@@ -80,6 +85,8 @@ class ServerSession:
         rounds = self.ledger.traffic.rounds
         if not self._planned_rounds and len(rounds) in _ROUNDS_TO_CHECK_RATIO:
             self.check_ratio()
+        if not self._planned_rounds and len(rounds) in _ROUNDS_TO_ADVISE:
+            self.log_advice(is_early=len(rounds) == _ROUNDS_TO_ADVISE[0])
         rounds.append(Traffic())
         self._has_trained = False
         if len(rounds) == 2:
@@ -97,7 +104,10 @@ class ServerSession:
         """Publish the models in a batch of messages, and return an exchange for each message."""
         if not instructions:
             return []
-        trains = any(instruction.task is Task.TRAIN for instruction in instructions)
+        tasks = {instruction.task for instruction in instructions}
+        if Task.TRAIN in tasks:
+            self._working = Task.TRAIN
+        trains = self._working in tasks
         if not self.ledger.traffic.rounds or (trains and self._has_trained and self._is_answered):
             self.start_round()
         if trains:
@@ -158,6 +168,12 @@ class ServerSession:
         config, traffic = self.config, self.ledger.traffic
         if config.ratio and (why := explain_miss(config.ratio, traffic, config.uplink_required_by)):
             log.warn(why)
+
+    def log_advice(self, *, is_early: bool = False) -> None:
+        """Say once what keeps the run from saving much more, if one thing does."""
+        if not self._has_advised and (found := advice(self.config, self.ledger, is_early=is_early)):
+            self._has_advised = True
+            log.info(found)
 
     def check_exact(self) -> None:
         """Warn once of patterns in ``exact`` that have matched nothing, which may be misspelt."""
@@ -223,6 +239,7 @@ class ServerSession:
                     terms,
                     not config.is_lossless,
                     RunningMean(publication.exact),
+                    config.exact if asked.task is Task.QUERY and config.may_round_values else None,
                 )
                 uplink = terms.uplink if terms else None
                 if terms and terms.guide.dense:
@@ -254,14 +271,15 @@ class ServerSession:
                 Group(alike[0].arrays or {}, [x.node for x in theirs])
                 for alike, theirs in zip(equal, served, strict=True)
             ]
-            self._note_matches([self._channel_of(key), *groups[0].model])
+            self._note_matches([self._channel_of(key), *map(own_name, groups[0].model)])
             lineages = self._channel(key).lineages_for(groups)
             for alike, theirs, (model, _), lineage in zip(
                 equal, served, groups, lineages, strict=True
             ):
                 self._check_folding(lineage, instructions)
                 plan = lineage.plan(model, sum(x.task is Task.TRAIN for x in theirs), finished)
-                found = _Published(lineage, lineage.publish(model, plan), plan)
+                is_query = all(x.task is Task.QUERY for x in theirs)
+                found = _Published(lineage, lineage.publish(model, plan, is_query=is_query), plan)
                 published |= {(key, record): found for record in alike}
         return published
 

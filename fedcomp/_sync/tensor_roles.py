@@ -147,6 +147,11 @@ def is_replacement(change: float, spread: float) -> bool:
     return change >= _REPLACED * spread
 
 
+def is_small(reply: float, change: float) -> bool:
+    """Whether a reply is far smaller than its difference from what was sent, as a gradient is."""
+    return 2 * reply < change
+
+
 def was_replaced(x: Array, before: Array) -> bool:
     new, old = (a.reshape(-1)[:: stride_for([x], _SAMPLE)].astype(float) for a in (x, before))
     return is_replacement(float(np.mean((new - old) ** 2)), float(new.var()))

@@ -22,14 +22,14 @@ from .transport import GridTransport
 class CompressedGrid(Grid):
     """Wraps a Grid, for a hand-written ServerApp loop.
 
-    The arrays in train and evaluate messages, and in train replies, travel compressed; the
+    The arrays in train and evaluate messages, and in their replies, travel compressed; the
     caller sends and receives ordinary messages. Clients need :func:`compression_mod`.
 
     Parameters
     ----------
     grid
         The Grid that the ServerApp was given.
-    preset, uplink, downlink, ratio, max_upload_bytes, exact, seed
+    preset, uplink, downlink, ratio, max_upload_bytes, exact, seed, compress_queries
         As for :class:`CompressedStrategy`.
 
     Attributes
@@ -54,6 +54,7 @@ class CompressedGrid(Grid):
         max_upload_bytes: int | str | None = None,
         exact: Sequence[str] | str | None = None,
         seed: int | str | None = None,
+        compress_queries: bool | str = False,
     ) -> None:
         config = Config.build(
             preset=preset,
@@ -63,6 +64,7 @@ class CompressedGrid(Grid):
             max_upload_bytes=max_upload_bytes,
             exact=exact,
             seed=seed,
+            compress_queries=compress_queries,
         )
         self._attach(grid, Run(config))
         self._heeds_callers = True
@@ -114,7 +116,10 @@ class CompressedGrid(Grid):
                 self._open.pop(id_).abandon()
         if self._heeds_callers and (callers := list(calling_strategies())):
             self._run.session.require(unstated_requirements(callers[-1]))
-        exchanges = self._run.session.open(translate.to_instructions(messages))
+        session = self._run.session
+        exchanges = session.open(
+            translate.to_instructions(messages, session.config.compress_queries)
+        )
         self._loop.start(exchanges)
         self._open |= {id_: e for e in exchanges if (id_ := self._transport.ids[e])}
         return exchanges

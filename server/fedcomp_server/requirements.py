@@ -17,7 +17,6 @@ def _classes(*names: str) -> tuple[type, ...]:
 _SERVER_CLIPS = _classes(
     "DifferentialPrivacyServerSideAdaptiveClipping", "DifferentialPrivacyServerSideFixedClipping"
 )
-# Rounding after a client has clipped its update would break the bound that privacy rests on.
 _CLIENTS_CLIP = _classes(
     "DifferentialPrivacyClientSideAdaptiveClipping",
     "DifferentialPrivacyClientSideFixedClipping",

@@ -49,6 +49,8 @@ class CompressedStrategy(flower.Strategy):
         string with commas.
     seed
         Makes the rounding repeatable, whatever ids the nodes have.
+    compress_queries
+        Whether the arrays in queries and their replies are compressed too, at an error of under 1%.
 
     Attributes
     ----------
@@ -71,6 +73,7 @@ class CompressedStrategy(flower.Strategy):
         max_upload_bytes: int | str | None = None,
         exact: Sequence[str] | str | None = None,
         seed: int | str | None = None,
+        compress_queries: bool | str = False,
     ) -> None:
         if not isinstance(inner, flower.Strategy | legacy.Strategy):
             raise TypeError(
@@ -88,6 +91,7 @@ class CompressedStrategy(flower.Strategy):
             max_upload_bytes=max_upload_bytes,
             exact=exact,
             seed=seed,
+            compress_queries=compress_queries,
         )
         self._inner = cast(flower.Strategy, inner)
         self._warned = False
@@ -119,6 +123,7 @@ class CompressedStrategy(flower.Strategy):
         self._run.session.take_stock()
         self._run.session.check_exact()
         self._run.session.check_ratio()
+        self._run.session.log_advice()
         self._run.metrics.note_result(result)
         return result
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.common.constant import ErrorCode
 
 from fedcomp._flower import records
 from fedcomp._flower.lazy import LazyArray
 from fedcomp._sync.messages import ErrorReply, Instruction, LazyTensor, Record, Reply, Task
+from fedcomp._sync.opaque import is_opaque, own_name
 
 from . import privacy
 from .averaging import weight_of
@@ -19,9 +21,10 @@ _APP_ERRORS = (
     ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
     ErrorCode.MOD_FAILED_PRECONDITION,
 )
+_INVITATION = Record({"": np.zeros(0, np.uint8)}, {}, 0, 0)
 
 
-def to_instructions(messages: Sequence[Message]) -> list[Instruction]:
+def to_instructions(messages: Sequence[Message], compress_queries: bool) -> list[Instruction]:
     """A record that several messages share is read once."""
     seen: dict[tuple[int, bool], Record] = {}
 
@@ -30,17 +33,17 @@ def to_instructions(messages: Sequence[Message]) -> list[Instruction]:
             seen[key] = describe(record, with_arrays=key[1])
         return seen[key]
 
-    return [
-        Instruction(
-            message.metadata.dst_node_id,
-            task,
-            {key: describe_once(r, task) for key, r in message.content.array_records.items()},
-            privacy.clients_clip(message.content),
-            privacy.clipping_norm(message.content),
-            source=message,
-        )
-        for message, task in zip(messages, map(records.task_of, messages), strict=True)
-    ]
+    def instruction(message: Message) -> Instruction:
+        content, task = message.content, records.task_of(message)
+        is_query = task is Task.QUERY
+        task = Task.OTHER if is_query and not compress_queries else task
+        found = {key: describe_once(r, task) for key, r in content.array_records.items()}
+        if task is Task.QUERY and not any(record.arrays for record in found.values()):
+            found[records.INVITATION_KEY] = _INVITATION
+        clipping = privacy.clients_clip(content), privacy.clipping_norm(content)
+        return Instruction(message.metadata.dst_node_id, task, found, *clipping, is_query, message)
+
+    return list(map(instruction, messages))
 
 
 def to_reply(message: Message, weight_key: str | None = None) -> Reply | ErrorReply:
@@ -65,21 +68,16 @@ def to_error(reason: str, from_app: bool, from_mod: bool, source: object) -> Err
 
 
 def describe(record: ArrayRecord, *, with_arrays: bool = True) -> Record:
+    arrays = records.to_arrays(record, opaque=True) if with_arrays else None
     shapes = {name: records.shape_of(array) for name, array in record.items()}
+    shapes |= {own_name(name): None for name in arrays or () if is_opaque(name)}
     float32_bytes = sum(
         len(record[name].data) if shape is None else 4 * math.prod(shape)
         for name, shape in shapes.items()
     )
-    arrays = records.to_arrays(record) if with_arrays else None
     return Record(arrays, shapes, records.serialised_bytes(record), float32_bytes)
 
 
 def unpacked(content: RecordDict, found: Mapping[str, Mapping[str, LazyTensor]]) -> RecordDict:
-    return records.replaced(content, {key: lazy_record(tensors) for key, tensors in found.items()})
-
-
-def lazy_record(tensors: Mapping[str, LazyTensor]) -> ArrayRecord:
-    record = ArrayRecord()
-    for name, tensor in tensors.items():
-        record[name] = LazyArray(*tensor)
-    return record
+    lazy = {key: {name: LazyArray(*x) for name, x in found[key].items()} for key in found}
+    return records.replaced(content, {key: records.lazy_record(lazy[key]) for key in lazy})

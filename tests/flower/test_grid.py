@@ -169,7 +169,7 @@ def edit(change):
         (
             "up",
             edit(lambda body: body.__setitem__(1, [[WEIGHT, 0, [2**15, 2**15]], 1])),
-            "no tensor of shape",
+            "would expand",
         ),
         ("up", edit(lambda body: body[3][0].__setitem__(3, b"\xff" * 9)), WEIGHT),
         ("down", lambda data: data[:-1], "checksum"),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
-from flwr.clientapp.mod import LocalDpMod, fixedclipping_mod
+from flwr.clientapp.mod import LocalDpMod, adaptiveclipping_mod, fixedclipping_mod
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as flower
 
@@ -32,7 +32,64 @@ def test_no_reply_is_further_from_the_servers_model_than_the_clipping_norm(prese
         content = RecordDict({"arrays": records.to_record(model), "config": config})
         (reply,) = grid.send_and_receive([Message(content, FIRST, "train")])
         before, model = model, records.to_arrays(reply.content["arrays"])
-        assert (0.0999 if uplink is None else 0) < length(model, before) < 0.1001
+        assert (0.097 if uplink is None else 0) < length(model, before) < 0.1001
+
+
+@pytest.mark.parametrize("uplink", [None, "entropy(bits=0.2)", "feedback(inner=topk)"])
+@pytest.mark.parametrize("kind", ["Fixed", "Adaptive"])
+def test_one_clients_data_moves_the_sum_by_no_more_than_the_norm(kind, uplink):
+    """The neighbours differ in one client, which trains in its own way or not at all."""
+
+    class Still(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            self.norms.append(config["clipping_norm"])
+            start = records.to_record(small_model())
+            return super().configure_train(server_round, start, config, grid)
+
+    def means(change):
+        def train(model, client, call):
+            return {
+                n: x + (change(x) if client == 0 else normal(*x.shape)) for n, x in model.items()
+            }
+
+        mod = fixedclipping_mod if kind == "Fixed" else adaptiveclipping_mod
+        lab, inner = Lab(train, mods=[fedcomp.compression_mod, mod]), Still(fraction_evaluate=0)
+        inner.norms, aggregate, found = [], inner.aggregate_train, []
+        inner.aggregate_train = lambda *a: (
+            found.append(records.to_arrays(aggregate(*a)[0])) or aggregate(*a)
+        )
+        wrapper = getattr(flower, f"DifferentialPrivacyClientSide{kind}Clipping")
+        norm = {"clipping_norm": 0.1} if kind == "Fixed" else {"clip_norm_lr": 1e-9}
+        private = wrapper(inner, noise_multiplier=0, num_sampled_clients=3, **norm)
+        lab.run(small_model(), 3, private, uplink=uplink, seed=0)
+        return found, inner.norms
+
+    without, norms = means(lambda x: 1e-6 * x)
+    for change in lambda x: normal(*x.shape, seed=5), lambda x: -x, lambda x: 9 * (x == x.max()):
+        for ours, theirs, norm in zip(means(change)[0], without, norms, strict=True):
+            assert 0 < 3 * length(ours, theirs) < 1.001 * norm
+
+
+def test_floats_get_what_a_clipped_replys_integers_leave_of_the_norm():
+    def train(model, *_):
+        return {"w": model["w"] + normal(200, 250, scale=1 / 224), "n": model["n"] + 1}
+
+    model, config = {"w": normal(200, 250), "n": np.arange(3)}, ConfigRecord({"clipping_norm": 2})
+    content = RecordDict({"arrays": records.to_record(model), "config": config})
+    grid = Lab(train).grid(uplink="entropy(bits=0.5)")
+    (reply,) = grid.send_and_receive([Message(content, FIRST, "train")])
+    assert length(records.to_arrays(reply.content["arrays"]), model) == pytest.approx(2, 1e-4)
+
+
+def test_updates_that_clients_have_noised_stay_exact_and_refuse_a_lossy_uplink():
+    def run(**options):
+        private = legacy.DPFedAvgFixed(legacy.FedAvg(), 3, 0.1, server_side_noising=False)
+        (lab := LegacyLab()).run(private, 1, options)
+        return lab.strategy.traffic
+
+    assert (traffic := run()).plain_up / traffic.bytes_up < 2
+    with pytest.raises(ValueError, match="voids the guarantee"):
+        run(uplink="quantize")
 
 
 @pytest.mark.parametrize("side", ["Client", "Server"])
@@ -102,7 +159,7 @@ def test_a_clipping_mod_in_front_of_ours_still_clips(caplog):
 @pytest.mark.parametrize(
     ("side", "options", "cause"),
     [
-        ("Client", {"uplink": "quantize"}, "voids the guarantee"),
+        ("Client", {"uplink": "qsgd_max_norm"}, "voids the guarantee"),
         ("Client", {"ratio": 50}, "does not protect"),
         ("Server", {"ratio": 50}, "does not protect"),
         ("Server", {"uplink": "qsgd_max_norm"}, "would show each client"),

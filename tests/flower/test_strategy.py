@@ -217,5 +217,4 @@ def test_clipped_updates_are_not_lengthened():
     lab.run(small_model(), 3, private())
     moved = np.concatenate([(lab.models[3][name] - x).ravel() for name, x in lab.models[2].items()])
     assert np.linalg.norm(moved) == pytest.approx(0.1, rel=1e-3)
-    with pytest.raises(ValueError, match="voids the guarantee"):
-        fedcomp.CompressedStrategy(private(), uplink="quantize")
+    assert lab.strategy.traffic.plain_up > 10 * lab.strategy.traffic.bytes_up

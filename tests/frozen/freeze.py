@@ -17,10 +17,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import fedcomp
 from fedcomp._flower import records
 from fedcomp._sync.folding.shared import SharedFold
+from fedcomp._sync.opaque import Opaque
 from fedcomp._sync.secagg.folded import SummedFold
 from fedcomp._sync.secagg.keys import pack_keys
 from fedcomp._sync.secagg.plan import Plan, write_masked, write_plan
 from fedcomp._sync.secagg.vectors import combine, contribute
+from fedcomp._sync.uplink.other_records import write_record
+from fedcomp._sync.uplink.reply import checked_values
 from helpers import SPECS, normal, suited
 from lab import Lab, drift, exchange
 
@@ -115,6 +118,28 @@ def train_weights(sent, client, call):
     return {"weight": sent["weight"] + update, "bias": sent["bias"] + update[:, 0] / 10}
 
 
+def model_of_kinds():
+    text = np.frombuffer(b"tree, " * 30, np.uint8)
+    return model_of_weights() | {"head": normal(40, 50, seed=2), "text": text, "ids": np.arange(99)}
+
+
+def train_kinds(sent, client, call):
+    """Deltas, a byte array that grows, and integers that are new."""
+    deltas = {n: normal(*sent[n].shape, seed=call, scale=0.01) for n in ("weight", "bias", "head")}
+    return deltas | {"text": np.append(sent["text"], sent["text"][:9]), "ids": np.arange(99 + call)}
+
+
+def freeze_kinds():
+    """The exchanges, and a record without a counterpart that has rounded and opaque tensors."""
+    rounds = freeze_exchanges(model_of_kinds(), train_kinds, {"seed": 0})
+    label = Opaque("words", "<U1", (1, 1), "numpy.ndarray").label(4)
+    record = {"x": normal(40, 50), label: np.frombuffer(b"abcd", np.uint8)}
+    data = write_record(record, {}, ["x"])
+    decoded = {name: x.decode() for name, x in checked_values(data).items()}
+    rounds[0] |= {"values": text(data), "decoded": digest(decoded)}
+    return rounds
+
+
 def freeze_secure():
     """A folded plan, the sums of one client's integers, and deflated keys."""
     sent = model_of_weights()
@@ -191,6 +216,7 @@ if __name__ == "__main__":
             DENSE_SETTINGS,
             lambda n: freeze_exchanges(model_of_weights(), train_weights, DENSE_SETTINGS[n]),
         ),
+        (ROLES, ["kinds"], lambda _: freeze_kinds()),
         (SECURE, ["folded"], lambda _: freeze_secure()),
     ):
         frozen = json.loads(path.read_text()) if path.exists() else {}

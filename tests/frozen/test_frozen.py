@@ -29,6 +29,7 @@ from fedcomp._sync.secagg.keys import unpack_keys
 from fedcomp._sync.secagg.plan import read_masked, read_plan
 from fedcomp._sync.secagg.vectors import combine
 from fedcomp._sync.uplink.reader import Upload
+from fedcomp._sync.uplink.reply import checked_values
 from fedcomp_client import spill
 from fedcomp_client.storage import state_of
 from helpers import SPECS
@@ -49,7 +50,10 @@ def state_with(stored):
 
 @pytest.mark.parametrize(
     ("path", "name"),
-    [*((EXCHANGES, n) for n in SETTINGS), *((ROLES, n) for n in ROLE_SETTINGS | DENSE_SETTINGS)],
+    [
+        *((EXCHANGES, n) for n in SETTINGS),
+        *((ROLES, n) for n in (*ROLE_SETTINGS, *DENSE_SETTINGS, "kinds")),
+    ],
 )
 def test_exchanges_and_state(path, name):
     for frozen in json.loads(path.read_text())[name]:
@@ -96,6 +100,16 @@ def test_sketches_and_both_folded_messages_have_a_fixture():
     way, *_, weak_lines, samples = folded["upload"][3][0]
     assert (way, bool(weak_lines), bool(samples)) == (10, True, True)
     assert folded["download"][4][0][0] == 4
+
+
+def test_deltas_frames_patches_and_values_have_a_fixture():
+    first, second, _ = json.loads(ROLES.read_text())["kinds"]
+    fields = msgpack.unpackb(b64decode(first["upload"]))[3][3]
+    assert {11, 13} <= {field[0] for field in fields}
+    *_, patch, whole = msgpack.unpackb(b64decode(second["download"]))[3][4]
+    assert (patch[0], type(whole[2][0])) == (5, list)
+    values = checked_values(b64decode(first["values"]))
+    assert digest({name: x.decode() for name, x in values.items()}) == first["decoded"]
 
 
 def test_a_folded_plan_its_sums_and_deflated_keys():

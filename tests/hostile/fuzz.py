@@ -28,10 +28,12 @@ with (
     from fedcomp._sync.downlink.publisher import Publisher
     from fedcomp._sync.folding.adoption import adopt
     from fedcomp._sync.folding.shared import SharedFold
+    from fedcomp._sync.opaque import Opaque
     from fedcomp._sync.secagg import keys, plan
     from fedcomp._sync.secagg.folded import SummedFold
     from fedcomp._sync.tensor_roles import Role
     from fedcomp._sync.uplink.guide import Protection, UplinkGuide
+    from fedcomp._sync.uplink.other_records import write_record
     from fedcomp._sync.uplink.reader import Upload
     from fedcomp._sync.uplink.writer import write_upload
     from fedcomp._wire.envelope import Kind
@@ -41,7 +43,7 @@ import msgpack
 import numpy as np
 import xxhash
 
-from fedcomp_kernels.coders import matrixcoder, tablecoder
+from fedcomp_kernels.coders import matrixcoder, ricecoder, tablecoder
 from helpers import SPECS, normal, suited
 
 MODEL = {
@@ -54,8 +56,9 @@ MODEL = {
     "pruned": normal(17, 17, seed=3),
     "counts": np.rint(normal(9, scale=50)),
     "moment": normal(12, seed=4),
+    "text": np.arange(40, dtype=np.uint8),
 }
-MOVED = {name: x + (1 if name in ("n", "counts") else x / 50) for name, x in MODEL.items()}
+MOVED = {name: x + (1 if name in ("n", "counts", "text") else x / 50) for name, x in MODEL.items()}
 MOVED |= {"pruned": MOVED["pruned"] * (abs(MODEL["pruned"]) > 0.3), "moment": normal(12, seed=5)}
 ROLES = {"uneven": Role.UNEVEN, "mixed": Role.MIXED}
 FOLD = SharedFold(3, {"folded": 2})
@@ -155,6 +158,25 @@ def folded_download():
     return data, download.write_download(second, held, request, VERSION, {})[0]
 
 
+def other_kinds():
+    """Return a download with a patch and frames, an upload of deltas, and a record of values."""
+    publisher, target = Publisher(), DownlinkTarget(2, 1, min_bytes=0)
+    first = publisher.publish(MODEL, target)
+    news = {"text": np.tile(MODEL["text"], 3), "ids": np.arange(200)}
+    guide = UplinkGuide(Protection.FULL, dense=0.4, deltas={"w"}, exact_values=["a*"])
+    held, request = download.ClientInventory(first.digest), download.UploadRequest("entropy", 7)
+    second, deltas = (
+        publisher.publish(MODEL | news, target),
+        {"w": MODEL["w"].T.reshape(33, 34) / 99},
+    )
+    label = Opaque("words", "<U1", (1, 1), "numpy.ndarray").label(4)
+    return [
+        download.write_download(second, held, request, VERSION, guide.write(list(MODEL)))[0],
+        write_upload(deltas | news, first.version, UPLINK, guide, EncodeContext(0), VERSION),
+        write_record({"x": MODEL["w"], label: np.ones(4, np.uint8)}, first.version, ["x"]),
+    ]
+
+
 def seeds():
     """Yield a valid input for each method, coder and kind of message."""
     payloads = [
@@ -182,6 +204,7 @@ def seeds():
         payloads.append(
             write_upload(MOVED, FIRST.version, UPLINK, guide, EncodeContext(0), version)
         )
+    payloads += other_kinds()
     payloads.append(download.write_miss({"a": bytes(8)}, Checkpoint(lambda: MODEL), "why"))
     payloads.append(proposals.write_proposal(Proposal(2, {("w", 99): np.arange(99) % 3})))
     terms = terms._replace(stage=proposals.Stage(2, True, 4, 5, payloads[-1]))
@@ -203,7 +226,8 @@ def seeds():
         yield bytes([kind]) + msgpack.packb(body + notes)
     integers = np.rint(normal(120, scale=3)).astype(np.int32)
     at = np.flatnonzero(integers)
-    for coded in tablecoder.encode(at, integers[at]), matrixcoder.encode(integers, 12):
+    sparse = (coder.encode(at, integers[at]) for coder in (tablecoder, ricecoder))
+    for coded in *sparse, matrixcoder.encode(integers, 12):
         yield b"\0" + msgpack.packb([["entropy"], [["w", 0, [120], [1, 0x3F80, coded]]]])
     yield from (b"\4" + spec.encode() for spec in SPECS)
 

@@ -110,8 +110,10 @@ def forged_reply(change):
 @pytest.mark.parametrize(
     ("layout", "specs", "tensors", "cause"),
     [
-        ([["layer.weight", 0, [2**31 - 1]]], [], [-1], "no tensor of shape"),
-        ([["new", 1, [2**15, 2**15]]], [], [[2, b""]], "should take"),
+        ([["layer.weight", 0, [2**31 - 1]]], [], [-1], "would expand"),
+        ([["new", 1, [2**15, 2**15]]], [], [[2, b""]], "would expand"),
+        ([["new", 1, [99]]], [], [[2, b""]], "should take"),
+        ([["new", 1, [9]]], [], [-1], "no tensor of shape"),
         (None, [], [-(2**62)], "layout's 2 items"),
         (None, ["quantize(bits=16, levels=normal)"], [-2], "not asked for"),
         (None, [], [[0, 1, 0x7F7F, b"\x0f\xff\xff"], -1], "layer.weight"),

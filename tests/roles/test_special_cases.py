@@ -109,14 +109,14 @@ def test_a_record_that_never_changes_is_sent_finely_the_second_time(preset, kind
 
 @pytest.mark.parametrize("preset", ["balanced", "max"])
 def test_rounding_does_not_build_up_when_replies_bypass_the_upload(preset):
-    """Two records under new names answer nothing that was sent, so they travel as they are."""
+    """Under a new name in a new record, a tensor answers nothing, so it travels exactly."""
     start = small_model()[WEIGHT]
     pace = np.where(normal(200, 250, seed=1) > 0, 1e-3, 1e-5).astype(np.float32)
     app = ClientApp(mods=[fedcomp.compression_mod])
 
     @app.train()
     def train(message, context):
-        trained = to_record({WEIGHT: message.content["arrays"][WEIGHT].numpy() + pace})
+        trained = to_record({"w": message.content["arrays"][WEIGHT].numpy() + pace})
         return Message(RecordDict({"mine": trained, "more": ArrayRecord([pace])}), reply_to=message)
 
     grid, model = fedcomp.CompressedGrid(Federation(app, 1), preset=preset), start
@@ -124,7 +124,7 @@ def test_rounding_does_not_build_up_when_replies_bypass_the_upload(preset):
         (reply,) = grid.send_and_receive(
             [Message(RecordDict({"arrays": to_record({WEIGHT: model})}), 101, "train")]
         )
-        model = reply.content["mine"][WEIGHT].numpy()
+        model = reply.content["mine"]["w"].numpy()
     assert np.mean((model - start)[pace < 1e-4]) == pytest.approx(40e-5, rel=0.05)
     assert abs(model - start - 40 * pace).max() < 1e-3
 

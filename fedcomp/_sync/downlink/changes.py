@@ -1,7 +1,6 @@
 """The changes that take a published tensor from one version to the next."""
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -15,7 +14,15 @@ from fedcomp._payload.methods import Methods
 from fedcomp._sync.folding.shared import SECOND_SEED, read_lines, read_seed, without_lines
 from fedcomp._sync.lattice import EXACT, Lattice, LatticeTensor, Uniform, read_lattice
 from fedcomp._wire.envelope import packed_length
-from fedcomp._wire.fields import PayloadError, expect, expect_list, read_array, write_array
+from fedcomp._wire.fields import (
+    PayloadError,
+    expect,
+    expect_int,
+    expect_list,
+    read_array,
+    write_array,
+)
+from fedcomp._wire.frames import read_patch, read_planes, write_planes
 from fedcomp._wire.integers import (
     Coded,
     add_into,
@@ -31,25 +38,31 @@ from fedcomp_kernels.folding import ROWS
 
 from .checkpoints import Checkpoint
 
-_FULL, _LATTICE_DELTA, _COMPRESSED_DELTA, _FROM_PRETRAINED, _FOLDED_DELTA = range(5)
+_FULL, _LATTICE_DELTA, _COMPRESSED_DELTA, _FROM_PRETRAINED, _FOLDED_DELTA, _PATCH = range(6)
 
 
 @dataclass(frozen=True, eq=False)
 class Full:
-    """The whole tensor: coded integers, or on the exact lattice the parts of ``raw``."""
+    """The whole tensor: coded integers, or on the exact lattice ``raw``'s parts or ``[frames]``."""
 
     lattice: Lattice
     data: Any
 
     @classmethod
     def of(cls, held: LatticeTensor) -> "Full":
-        exact = held.lattice == EXACT
-        return cls(
-            held.lattice,
-            exactly(held.values()).parts if exact else _write(held.integers, held),
-        )
+        if held.lattice != EXACT:
+            return cls(held.lattice, _write(held.integers, held))
+        x = held.values()
+        return cls(EXACT, min(exactly(x).parts, [write_planes(x)], key=packed_length))
+
+    @property
+    def has_frames(self) -> bool:
+        is_parts = self.lattice == EXACT and isinstance(self.data, list)
+        return is_parts and list(map(type, self.data)) == [list]
 
     def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
+        if self.has_frames:
+            return LatticeTensor.nearest(read_planes(self.data[0], tensor_spec), EXACT)
         if self.lattice == EXACT:
             return LatticeTensor.nearest(
                 RAW.decode_parts(expect(self.data, list, "the parts"), tensor_spec), EXACT
@@ -172,7 +185,22 @@ class FoldedDelta:
         return [_FOLDED_DELTA, None if self.stays else self.lattice.field, self.data]
 
 
-Change: TypeAlias = Full | LatticeDelta | CompressedDelta | FromPretrained | FoldedDelta
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """A byte array of this length, in a frame that copies from the one held."""
+
+    length: int
+    data: bytes
+
+    def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:
+        grown = TensorSpec(tensor_spec.dtype, (self.length,))
+        return LatticeTensor.nearest(read_patch(self.data, grown, _needed(held).values()), EXACT)
+
+    def write(self, methods: Methods) -> list[Any]:
+        return [_PATCH, self.length, self.data]
+
+
+Change: TypeAlias = Full | LatticeDelta | CompressedDelta | FromPretrained | FoldedDelta | Patch
 
 
 def read_change(
@@ -194,6 +222,8 @@ def read_change(
         return CompressedDelta(
             gain, methods.read(expect(second, list, "the difference"), tensor_spec.widened())
         )
+    if kind == _PATCH:
+        return Patch(expect_int(first, 1, tensor_spec.size, "the length"), second)
     if kind == _FROM_PRETRAINED:
         return FromPretrained(second, checkpoint.recall(expect(second, bytes, "a hash")))
     raise PayloadError(f"a tensor of {tensor_spec.dtype} has no change of kind {kind!r}")
@@ -201,6 +231,8 @@ def read_change(
 
 def for_first_format(change: Change, tensor_spec: TensorSpec) -> Change:
     """Return the same change, in the coders that the first format has."""
+    if isinstance(change, Full) and change.has_frames:
+        return Full(EXACT, exactly(change.apply(None, tensor_spec).values()).parts)
     if not isinstance(change, LatticeDelta):
         return change
     return replace(change, data=in_first_format(change.data, tensor_spec.size))
@@ -217,8 +249,10 @@ def cost(change: Change) -> int:
     )
 
 
-def merge(changes: Iterable[Change], tensor_spec: TensorSpec) -> list[Change]:
+def merge(changes: list[Change], tensor_spec: TensorSpec) -> list[Change]:
     """Sum each run of deltas on one lattice into a single delta."""
+    if any(isinstance(change, Patch) for change in changes):  # Earlier ones had another length.
+        return changes
     merged: list[Change] = []
     for lattice, group in itertools.groupby(changes, _lattice_of_delta):
         run = list(group)

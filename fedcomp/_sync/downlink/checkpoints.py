@@ -30,10 +30,15 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> dict[bytes, Array]:
-        found = (tensors.to_host(tensors.as_tensor(*item)) for item in self._load().items())
+        usable = (item for item in self._load().items() if not _has_unknown_dtype(item[1]))
+        found = (tensors.to_host(tensors.as_tensor(*item)) for item in usable)
         return {name_of(x): x for x in found if tensors.is_float(x.dtype)}
 
     def recall(self, name: bytes) -> Array:
         if name not in self.tensors:
             raise PayloadError("it builds on a checkpoint that is not here")
         return self.tensors[name]
+
+
+def _has_unknown_dtype(x: Any) -> bool:
+    return hasattr(x, "dtype") and tensors.dtype_name(x.dtype) not in tensors.DTYPE_NAMES

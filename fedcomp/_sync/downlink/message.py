@@ -12,6 +12,7 @@ from fedcomp._sync.proposals import Stage
 from fedcomp._sync.uplink.guide import UplinkGuide
 from fedcomp._wire.envelope import MAX_BYTES, Kind, open_envelope, seal
 from fedcomp._wire.fields import PayloadError, expect, expect_int, expect_list, reading
+from fedcomp._wire.frames import may_patch
 from fedcomp._wire.shorthand import costs, lengthen, shorten
 from fedcomp_kernels import parallel
 
@@ -139,13 +140,15 @@ def _apply(
     def advance(name: str) -> LatticeTensor:
         tensor_spec = layout[name]
         with reading(f"tensor {name!r}"):
-            tensor = held[name] if name in held and held[name].tensor_spec == tensor_spec else None
+            tensor = held.get(name)
+            if tensor and tensor.tensor_spec != tensor_spec:
+                tensor = tensor if may_patch(tensor.tensor_spec, tensor_spec) else None
             for start in range(0, len(items[name]), 3):
                 field = expect_list(items[name][start : start + 3], 3, "a change")
                 tensor = read_change(field, tensor, tensor_spec, methods, checkpoint).apply(
                     tensor, tensor_spec
                 )
-            if tensor is None:
+            if tensor is None or tensor.tensor_spec != tensor_spec:
                 raise PayloadError("it is neither held nor sent")
         return tensor
 

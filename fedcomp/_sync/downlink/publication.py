@@ -9,6 +9,7 @@ from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array
 from fedcomp._sync.lattice import EXACT, LatticeTensor, Version, digest_of
 from fedcomp._sync.layout import Layout
+from fedcomp._sync.opaque import is_opaque
 from fedcomp._sync.tensor_roles import Role
 from fedcomp._wire.versions import FIRST_VERSION
 from fedcomp_kernels import parallel
@@ -19,6 +20,7 @@ from .changes import (
     FromPretrained,
     Full,
     LatticeDelta,
+    Patch,
     cost,
     for_first_format,
     merge,
@@ -60,10 +62,16 @@ class Publication:
     def digest(self) -> bytes:
         return self.revision.digest
 
-    @property
+    @functools.cached_property
     def first_format_surplus(self) -> int:
-        """The bytes of the tensors that the first format can carry only as plain floats."""
-        return sum(self.version[name].tensor_spec.nbytes for name in self.revision.newer)
+        """About the bytes that the first format wastes, by carrying tensors as they are."""
+        exact = (t.tensor_spec for t in self.version.values() if t.lattice == EXACT)
+        newer = (self.version[name].tensor_spec.nbytes for name in self.revision.newer)
+        return sum(newer) + sum(t.size // 2 for t in exact)  # Frames save about 4 bits a value.
+
+    @functools.cached_property
+    def has_opaque(self) -> bool:
+        return any(map(is_opaque, self.version))
 
     def view(self, format_version: int) -> View:
         if format_version == FIRST_VERSION and self.revision.newer:
@@ -159,7 +167,7 @@ def _changes(
     changes = changes_along(name, revisions[1:])
     if format_version == FIRST_VERSION:
         is_lost = bool(changes) and any(name in revision.newer for revision in revisions)
-        is_lost = is_lost or any(isinstance(change, FoldedDelta) for change in changes)
+        is_lost = is_lost or any(isinstance(change, FoldedDelta | Patch) for change in changes)
     else:
         is_lost = not holds_newer and name in revisions[0].newer
     return [None] if is_lost else changes

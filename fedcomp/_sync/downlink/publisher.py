@@ -3,13 +3,13 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
 from fedcomp._arrays import batches, tensors
-from fedcomp._arrays.tensors import Array, DType, Shape, TensorSpec
+from fedcomp._arrays.tensors import Array, Shape, TensorSpec
 from fedcomp._compressors.base import RAW, Compressor
 from fedcomp._compressors.context import EncodeContext
 from fedcomp._rate.controller import DownlinkTarget
@@ -25,15 +25,16 @@ from fedcomp._sync.lattice import (
     digest_of,
     layout_of,
 )
-from fedcomp._sync.layout import Layout
 from fedcomp._sync.tensor_roles import Content, Role
+from fedcomp._wire.frames import may_patch, write_patch
 from fedcomp_kernels import parallel
 
-from .changes import Change, CompressedDelta, FromPretrained, LatticeDelta
+from .changes import Change, CompressedDelta, FromPretrained, LatticeDelta, Patch, cost
 from .checkpoints import WORTH_ASKING, name_of
 from .history import History, Revision
 from .publication import Publication
-from .rounding import FIRST_STEP, first_lattice, moved_towards, rounded, still_fits
+from .replied import Replied
+from .rounding import FIRST_STEP, VALUES_STEP, first_lattice, moved_towards, rounded, still_fits
 from .step_policy import Movement, StepPolicy
 
 _Result = TypeVar("_Result")
@@ -44,27 +45,6 @@ _LEAST_HISTORY = 2**24
 _STILL_UNTIL_FROZEN = 2
 # A compressor has fallen behind if the gap is more than this share of the tensor's magnitude.
 _FARTHEST = 1 / 8
-
-
-@dataclass
-class Replied:
-    """By tensor: its role in the latest replies, its type there, and if it was ever an integer.
-
-    Strategies widen types as they average, so the model itself does not show these.
-    ``statistics`` has the tensors that the latest replies showed to be such.
-    """
-
-    roles: dict[str, Role] = field(default_factory=dict)
-    dtypes: dict[str, DType] = field(default_factory=dict)
-    integers: set[str] = field(default_factory=set)
-    statistics: set[str] = field(default_factory=set)
-
-    def note(self, layout: Layout) -> None:
-        self.note_integers(layout)
-        self.dtypes |= {name: dtype for name, (dtype, _) in layout.items()}
-
-    def note_integers(self, layout: Layout) -> None:
-        self.integers.update(name for name in layout if layout[name].dtype.kind in "biu")
 
 
 class Publisher:
@@ -116,7 +96,7 @@ class Publisher:
         if last and not again and same_model(model, last.exact):
             return last
         layout = {name: TensorSpec.of(x) for name, x in model.items()}
-        self.replied.note_integers(layout)
+        self.replied.note_model(layout)
         earlier = last.version if last else {}
         old = {name: t for name, t in earlier.items() if layout.get(name) == t.tensor_spec}
         ties = batches.find_ties(model, self._method_for)
@@ -131,6 +111,10 @@ class Publisher:
         ready = {n: x for n, x in (adopted or {}).items() if n in distinct and n not in forced}
         others = {name: x for name, x in distinct.items() if name not in ready}
         new, changes = self._advance(others, old, forced, target)
+        for name in changes.keys() & earlier.keys():
+            if may_patch(earlier[name].tensor_spec, layout[name]):
+                patch = Patch(model[name].size, write_patch(model[name], earlier[name].values()))
+                changes[name] = min(filter(None, (changes[name], patch)), key=cost)
         for name, found in ready.items():
             new[name], changes[name] = found.published, found.change
             self._contents[name] = Content(Role.WEIGHT)
@@ -192,7 +176,7 @@ class Publisher:
         forced: set[str],
         target: DownlinkTarget,
     ) -> tuple[dict[str, LatticeTensor], dict[str, Change | None]]:
-        before = self._find_roles(model)
+        before = self._find_roles(model, has_values=target.has_values)
         contents = self._contents
         lossy = {
             n: x for n, x in model.items() if n not in forced and contents[n].role is not Role.EXACT
@@ -234,7 +218,8 @@ class Publisher:
                     changes.update({name: delta} if delta else {})
                     return tensor
             else:
-                lattice = first_lattice(x, content, lattice)
+                step = VALUES_STEP if target.has_values else FIRST_STEP
+                lattice = first_lattice(x, content, lattice, step)
             return rounded(x, lattice, content)
 
         def note_change(name: str) -> None:
@@ -254,13 +239,13 @@ class Publisher:
         _each(note_change, model)
         return new, changes
 
-    def _find_roles(self, model: Mapping[str, Array]) -> dict[str, Array]:
+    def _find_roles(self, model: Mapping[str, Array], *, has_values: bool) -> dict[str, Array]:
         """Bring the contents up to date. Return what each tensor that has moved was before."""
-        found = _each(lambda name: self._examine(name, model[name]), model)
+        found = _each(lambda name: self._examine(name, model[name], has_values), model)
         self._contents = {name: content for name, (content, _) in found.items()}
         return {name: before for name, (_, before) in found.items() if before is not None}
 
-    def _examine(self, name: str, x: Array) -> tuple[Content, Array | None]:
+    def _examine(self, name: str, x: Array, has_values: bool) -> tuple[Content, Array | None]:
         if not self._finds_roles or tensor_roles.must_be_exact(x):
             return Content(Role.EXACT), None
         before, known = self.last.exact.get(name) if self.last else None, self._contents.get(name)
@@ -280,11 +265,13 @@ class Publisher:
         if name in self._once_adopted and self.replied.roles.get(name) is Role.WEIGHT:
             content = _without_zeros(content)
         is_replaced = self.replied.roles.get(name) is Role.REPLACED
+        self._still_for[name] = 0
         if content.role not in (Role.DISCRETE, Role.EXACT) and (
             is_replaced or tensor_roles.was_replaced(x, before)
         ):
+            if has_values:
+                return content, None
             content = Content(Role.REPLACED, peak=tensors.peak(x), offset_bits=content.offset_bits)
-        self._still_for[name] = 0
         return content, before
 
     def _may_stay(self, name: str, x: Array, held: LatticeTensor) -> bool:

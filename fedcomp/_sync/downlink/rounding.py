@@ -15,12 +15,16 @@ from .changes import LatticeDelta
 
 # Before any movement has been seen, the model may be pretrained: about 8 bits a value.
 FIRST_STEP = 1 / 64
+# Values that are used once, such as embeddings, take a bit less, for an error of 0.7%.
+VALUES_STEP = 1 / 32
 # A relative lattice keeps at least this many bits after a value's leading one.
 _LEAST_BITS = 6
 _SMALLEST_STEP = 2.0**-120
 
 
-def first_lattice(x: Array, content: Content, old: Lattice | None = None) -> Lattice:
+def first_lattice(
+    x: Array, content: Content, old: Lattice | None = None, step: float = FIRST_STEP
+) -> Lattice:
     """Return the lattice for a tensor that has not been seen to move."""
     if content.role is Role.DISCRETE:
         return discrete_lattice(x)
@@ -28,7 +32,7 @@ def first_lattice(x: Array, content: Content, old: Lattice | None = None) -> Lat
     if content.role is Role.EXACT or tensor_roles.is_short(x.shape):
         return EXACT
     if content.role.is_weight:
-        return uniform_lattice(x, content, FIRST_STEP * content.magnitude, old)
+        return uniform_lattice(x, content, step * content.magnitude, old)
     return relative_lattice(x, content, math.inf, old)
 
 

@@ -27,13 +27,18 @@ class MeanCheck:
         self.name: str | None = None
         self._updates: list[Array] = []
         self._size = 0
-        self._gain = 1.0  # The sum of the updates' weights, as last seen.
+        self._gain: float | None = None  # The sum of the updates' weights, as last seen.
+        self._first_gain: float | None = 1
 
     def add(self, name: str, update: Array, *, may_watch: bool) -> None:
         if may_watch and len(update) > self._size:
             self.name, self._size, self._updates = name, len(update), []
         if name == self.name and len(self._updates) * _VALUES_FOR_EACH_REPLY <= _VALUES:
             self._updates.append(_sample(update).astype(np.float32))
+
+    def expect_any_gain(self) -> None:
+        """The strategy scales deltas by a rate of its own, so only a change of that counts."""
+        self._first_gain = None
 
     def clear(self) -> None:
         self.name, self._size, self._updates = None, 0, []
@@ -56,8 +61,9 @@ class MeanCheck:
         if left > _PRECISE or len(updates) < cohort or not updates.any(axis=1).all():
             rounding = _rounding(before, itemsize)
             return bool(left <= _UNEXPLAINED + (rounding @ rounding) / (move @ move))
-        last_gain, self._gain = self._gain, float(weights[: len(updates)].sum())
-        return any(abs(self._gain - g) <= _GAIN_TOLERANCE * abs(g) for g in (1, last_gain))
+        gain = float(weights[: len(updates)].sum())
+        usual, self._gain = self._gain or self._first_gain or gain, gain
+        return any(abs(gain - g) <= _GAIN_TOLERANCE * abs(g) for g in (1, usual))
 
 
 def still_share(before: Array, mean: Array, move: Array, itemsize: int) -> float:

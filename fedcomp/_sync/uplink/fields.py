@@ -9,7 +9,9 @@ import numpy as np
 from fedcomp._arrays import backend, tensors
 from fedcomp._arrays.tensors import FLOAT32, Array, TensorSpec
 from fedcomp._sync import float_bits, tensor_roles
-from fedcomp._sync.lattice import COARSEST_SHIFT, Version
+from fedcomp._sync.downlink.changes import Full
+from fedcomp._sync.downlink.rounding import VALUES_STEP, first_lattice, rounded
+from fedcomp._sync.lattice import COARSEST_SHIFT, EXACT, Version, read_lattice
 from fedcomp._wire.envelope import packed_length
 from fedcomp._wire.fields import (
     PayloadError,
@@ -19,6 +21,7 @@ from fedcomp._wire.fields import (
     read_array,
     write_array,
 )
+from fedcomp._wire.frames import may_patch, read_patch, read_planes, write_patch, write_planes
 from fedcomp._wire.integers import add_into, read_positions, write_dense, write_sparse
 
 
@@ -30,16 +33,21 @@ class Way(enum.IntEnum):
     PLAIN = 2  # The bytes of the values.
     BITS = 3  # The values exactly, as coded differences between bit patterns.
     UNSIGNED = 4  # Non-negative values, as differences between shortened patterns.
-    REBASED = 5  # Wraps PLAIN or BITS: the server moves the values onto its exact tensor.
+    REBASED = 5  # Wraps an exact way: the server moves the values onto its exact tensor.
     SCALED = 6  # As UPDATE, with scales for its rows and columns, or with zeros to keep.
     RELATIVE = 7  # The values to a relative precision, which the server moves as for REBASED.
     REPLACED = 8  # The same, but taken as they are.
     WHOLE = 9  # Whole numbers, as differences from the nearest to those that were sent.
     FOLDED = 10  # As UPDATE, but the signs of sums that all clients of the round form alike.
+    FRAMES = 11  # The values exactly, in Zstandard frames.
+    ROUNDED = 12  # Values that have no counterpart, on a lattice.
+    DELTA = 13  # As SCALED, for a reply that is itself a change. Nothing is added to it.
 
 
 UNCHANGED = [Way.UPDATE.value, 0]  # Method 0 without parts: all zeros.
 _LARGEST_WHOLE = 2**30
+# Without a counterpart to bound it, a tensor may take this multiple of its field's bytes.
+_MOST_EXPANSION = 256
 
 
 def is_unchanged(field: list[Any]) -> bool:
@@ -72,7 +80,42 @@ def write_exact(x: Array, sent: Array | None) -> list[Any]:
     return [Way.PLAIN.value, write_array(x)]
 
 
+def write_frames(x: Array, sent: Array | None) -> list[Any]:
+    """``sent`` is whatever had this tensor's name, of any shape."""
+    is_patch = sent is not None and may_patch(TensorSpec.of(sent), TensorSpec.of(x))
+    frames = write_patch(x, sent) if sent is not None and is_patch else write_planes(x)
+    return _padded([Way.FRAMES.value, frames], x.nbytes - (0 if sent is None else sent.nbytes))
+
+
+def write_rounded(x: Array) -> list[Any] | None:
+    """Return None for a tensor whose content calls for exact values."""
+    content = tensor_roles.content_of(x)
+    if (lattice := first_lattice(x, content, step=VALUES_STEP)) == EXACT:
+        return None
+    full = Full.of(rounded(x, lattice, content))
+    return _padded([Way.ROUNDED.value, lattice.field, full.data], x.nbytes)
+
+
+def read_rounded(field: list[Any], tensor_spec: TensorSpec) -> Array:
+    _, lattice, data, _ = expect_list(field, 4, "the rounded values")
+    return Full(read_lattice(lattice, tensor_spec), data).apply(None, tensor_spec).values()
+
+
+def _padded(field: list[Any], unbounded_bytes: int) -> list[Any]:
+    return [*field, bytes(max(unbounded_bytes // _MOST_EXPANSION - packed_length(field), 0))]
+
+
+def check_expansion(field: list[Any], unbounded_bytes: int) -> None:
+    if unbounded_bytes > _MOST_EXPANSION * packed_length(field):
+        raise PayloadError(f"it would expand more than {_MOST_EXPANSION} times")
+
+
 def read_exact(field: list[Any], tensor_spec: TensorSpec, sent: Array | None) -> Array:
+    if field[:1] == [Way.FRAMES]:
+        _, frames, _ = expect_list(field, 3, "the frames")
+        if sent is None or isinstance(frames, list):
+            return read_planes(frames, tensor_spec)
+        return read_patch(frames, tensor_spec, sent)
     way, data = expect_list(field, 2, "the exact values")
     if way == Way.PLAIN:
         return (

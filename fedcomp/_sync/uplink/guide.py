@@ -29,6 +29,9 @@ class UplinkGuide:
     ``dense`` is the noise for weights that are sketched, or 0 if none may be. ``fold`` has those
     that all clients fold alike. ``with_zeros`` has those that hold a zero on the server. With a
     ``seed``, a client's rounding must not depend on its node id.
+
+    A reply to one of the ``deltas`` may be a change, and then gets no more than ``delta_noise``.
+    With ``exact_values``, records that have no counterpart are rounded, but for those patterns.
     """
 
     protection: Protection = Protection.MINIMAL
@@ -39,6 +42,9 @@ class UplinkGuide:
     dense: float = 0
     fold: SharedFold | None = None
     with_zeros: Collection[str] = ()
+    deltas: Collection[str] = ()
+    delta_noise: float = math.inf
+    exact_values: Sequence[str] | None = None
 
     def write(self, names: Sequence[str]) -> dict[str, Any]:
         """Return the notes that say it, which name tensors by their position."""
@@ -53,7 +59,10 @@ class UplinkGuide:
         notes["seed"], notes["dense"] = self.seed, noise_code(self.dense) or None
         notes["zeros"] = [i for i, n in enumerate(names) if self.dense and n in self.with_zeros]
         notes["fold"] = self.fold.write(names) if self.fold else None
-        return {key: value for key, value in notes.items() if value not in (None, [])}
+        if deltas := [i for i, name in enumerate(names) if name in self.deltas]:
+            notes["deltas"] = [noise_code(self.delta_noise), *deltas]
+        values = {} if self.exact_values is None else {"values": list(self.exact_values)}
+        return {key: value for key, value in notes.items() if value not in (None, [])} | values
 
     @classmethod
     def read(cls, notes: Mapping[str, Any], names: Sequence[str]) -> "UplinkGuide":
@@ -62,6 +71,8 @@ class UplinkGuide:
 
         level, spread = expect_list(notes.get("protect", [0, 255]), 2, "the protection")
         limits = expect(notes.get("limits", []), list, "the limits")
+        delta_noise, *deltas = expect(notes.get("deltas", []), list, "the deltas") or [255]
+        patterns = expect(notes.get("values", []), list, "the patterns")
         return cls(
             Protection(expect_int(level, 0, max(Protection), "the protection")),
             {named(i): noise_of(code) for i, code in zip(limits[::2], limits[1::2], strict=False)},
@@ -75,6 +86,9 @@ class UplinkGuide:
             noise_of(notes.get("dense", 0)),
             SharedFold.read(notes["fold"], names) if "fold" in notes else None,
             {named(i) for i in expect(notes.get("zeros", []), list, "the positions")},
+            set(map(named, deltas)),
+            noise_of(delta_noise),
+            [expect(x, str, "a pattern") for x in patterns] if "values" in notes else None,
         )
 
 

@@ -30,9 +30,11 @@ from .dense import SKETCH
 from .fields import (
     UNCHANGED,
     Way,
+    check_expansion,
     has_base,
     is_unchanged,
     read_exact,
+    read_rounded,
     read_unsigned,
     read_whole,
     read_zeros,
@@ -45,6 +47,7 @@ from .steps import is_uneven
 _ROLES = {
     Way.UPDATE: Role.WEIGHT,
     Way.FOLDED: Role.WEIGHT,
+    Way.DELTA: Role.REPLACED,
     Way.VALUES: Role.REPLACED,
     Way.UNSIGNED: Role.ONE_SIGNED,
     Way.REPLACED: Role.REPLACED,
@@ -63,7 +66,7 @@ class _Tensor:
 class Upload:
     """A received upload. Each tensor is decoded on demand, onto the server's exact model.
 
-    Nothing in it can expand past the size of the tensor that the server itself sent.
+    No tensor can expand past the one that the server sent, but by a multiple of its own bytes.
     """
 
     def __init__(
@@ -114,6 +117,9 @@ class Upload:
                 else:
                     code = None if is_unchanged(field) else next(noise, None)
                     share = None if code is None else noise_of(code)
+                if base_name is None:
+                    known = base[name].tensor_spec.nbytes if name in base else 0
+                    check_expansion(field, tensor_spec.nbytes - known)
             self._tensors[name] = _Tensor(field, tensor_spec, base_name, share)
         with reading("the tensors"):
             self.costs = costs(fields, names)
@@ -131,6 +137,10 @@ class Upload:
     def is_unchanged(self, name: str) -> bool:
         return is_unchanged(self._tensors[name].field)
 
+    def is_delta(self, name: str) -> bool:
+        """Whether a decodable tensor was coded as a change, so its noise is over its own energy."""
+        return bool(self._tensors[name].field[0] == Way.DELTA)
+
     def noise(self, name: str) -> float | None:
         """Return the noise over the energy of the update, if the client said."""
         return self._tensors[name].noise
@@ -139,9 +149,9 @@ class Upload:
         """Whether a decodable tensor has noise in every entry."""
         tensor = self._tensors[name]
         way, *rest = tensor.field
-        if way not in (Way.UPDATE, Way.SCALED):
+        if way not in (Way.UPDATE, Way.SCALED, Way.DELTA):
             return bool(way == Way.FOLDED)
-        entry = rest[2:] if way == Way.SCALED else rest
+        entry = rest if way == Way.UPDATE else rest[2:]
         return isinstance(self._methods.read(entry, tensor.tensor_spec).method, Sketch | Fold)
 
     def folds(self, name: str) -> float:
@@ -208,6 +218,11 @@ class Upload:
             way, *rest = tensor.field
             if way == Way.PLAIN:
                 return read_exact(tensor.field, tensor.tensor_spec, None)
+            if way == Way.FRAMES:
+                held = None if isinstance(rest[0], list) else self._base[name].values()
+                return read_exact(tensor.field, tensor.tensor_spec, held)
+            if way == Way.ROUNDED:
+                return read_rounded(tensor.field, tensor.tensor_spec)
             if tensor.base_name is None:
                 raise PayloadError(
                     f"no tensor of shape {tensor.tensor_spec.shape} was sent under that name"
@@ -226,6 +241,8 @@ class Upload:
         wide = tensor_spec.widened()
         if way == Way.VALUES:
             return self._methods.read(rest, wide).decode()
+        if way == Way.DELTA:
+            return self._scaled_update(rest, name)
         if way in (Way.UPDATE, Way.SCALED, Way.FOLDED):
             values = exact.astype(
                 np.promote_types(TensorSpec.of(exact).widened().dtype, wide.dtype)
@@ -268,3 +285,9 @@ class Upload:
         scales, _, *entry = rest
         update = self._methods.read(entry, self.layout[name].widened()).decode()
         return update if scales is None else read_scales(scales, update.shape).multiply(update)
+
+
+def base_of(data: bytes) -> bytes | None:
+    """Return the digest of the version that an upload builds on, or None if there is none."""
+    digest = open_envelope(data, Kind.UPLOAD, 5, last_is_optional=True).body[0]
+    return None if expect(digest, bytes, "the base") == digest_of({}) else digest

@@ -9,11 +9,13 @@ import numpy as np
 from fedcomp._arrays import tensors
 from fedcomp._arrays.profile import profiles
 from fedcomp._arrays.tensors import Array
+from fedcomp._compressors.base import RAW
 from fedcomp._compressors.entropy import Entropy
 from fedcomp._rate.steps import nominal_noise
 from fedcomp._sync import log, tensor_roles
 from fedcomp._sync.downlink.publication import Publication
 from fedcomp._sync.messages import LazyTensor
+from fedcomp._sync.opaque import is_opaque
 from fedcomp._sync.tensor_roles import Role
 from fedcomp._sync.zeros import may_have_meant_zeros, meant_zeros
 from fedcomp_kernels import parallel
@@ -66,9 +68,12 @@ def checked_tensors(
             log.warn(f"node {node} returned NaN in tensor {name!r:.200}")
         if sampler and found.sample:
             sampler.add_update(name, found.sample, sent.exact, sent.version)
-    energy = sum(found.energy or 0 for found in seen.values())
-    share = norm / math.sqrt(energy) if norm and energy > norm**2 else 1
-    clipped = {name for name, found in seen.items() if share != 1 and found.energy is not None}
+    floats = {name for name in seen if tensors.is_float(upload.layout[name].dtype)}
+    energy = sum(seen[name].energy or 0 for name in floats)
+    # Integers cannot be scaled, so the floats get what they leave of the norm.
+    room = max((norm or 0) ** 2 - sum(seen[name].energy or 0 for name in seen.keys() - floats), 0)
+    share = math.sqrt(room / energy) if norm and energy > room else 1
+    clipped = {name for name in floats if share != 1 and seen[name].energy is not None}
 
     def decode(name: str) -> Array:
         values = upload.decode(name)
@@ -95,15 +100,37 @@ def _examine_values(
     seen = _Seen(has_new_nan=_has_nan(values) and not _has_nan(exact))
     if exact is None or exact.shape != values.shape or not (stride or has_norm):
         return seen
+    if has_norm and "c" not in (values.dtype.kind, exact.dtype.kind) and not is_opaque(name):
+        with np.errstate(over="ignore", invalid="ignore"):
+            energy = float(np.sum((values.astype(float) - exact.astype(float)) ** 2))
+        seen = seen._replace(energy=energy if math.isfinite(energy) else None)
     if not (tensors.can_round(values) and tensors.can_round(exact)):
         return seen
-    if has_norm:
-        seen = seen._replace(energy=float(np.sum(np.subtract(values, exact, dtype=float) ** 2)))
     if not stride or upload.is_unchanged(name) or values.size <= 1:
+        return seen
+    if upload.is_delta(name) and not values.any():
         return seen
     role = upload.role(name) or _role_by_content(values, exact, sent.roles[name])
     update = sampled_update(values, exact, stride)
-    return seen._replace(sample=_sample(upload, name, update, stride, role, sent))
+    sample = _sample(upload, name, update, stride, role, sent)
+    if sample and role is Role.REPLACED:
+        sample = _with_delta(sample, values, upload.is_delta(name), sent.roles[name])
+    return seen._replace(sample=sample)
+
+
+def _with_delta(sample: Sample, values: Array, is_delta: bool, sent_role: Role) -> Sample:
+    """Add the view of a reply as a change. Its noise is the same, but over another energy."""
+    own = np.asarray(tensors.cast(values.reshape(-1)[:: sample.stride].copy(), tensors.FLOAT32))
+    own_energy, energy, noise = tensors.energy(own), tensors.energy(sample.update), sample.noise
+    if not energy:
+        return sample
+    is_short = tensor_roles.is_short(values.shape)
+    role = Role.SHORT if is_short else sent_role if sent_role.is_weight else Role.WEIGHT
+    if is_delta:
+        share = noise.share / (1 + noise.share) * own_energy / energy
+        return sample._replace(noise=Noise(share), as_delta=Sample(own, sample.stride, role, noise))
+    share = noise.share * energy / own_energy if own_energy else 0
+    return sample._replace(as_delta=Sample(own, sample.stride, role, Noise(share)))
 
 
 def _sample(
@@ -138,3 +165,14 @@ def _role_by_content(values: Array, exact: Array, sent_role: Role) -> Role | Non
 
 def _has_nan(x: Array | None) -> bool:
     return x is not None and tensors.is_float(x.dtype) and bool(np.isnan(tensors.peak(x)))
+
+
+def checked_values(data: bytes) -> dict[str, LazyTensor]:
+    """Read a record that has no counterpart."""
+    upload = Upload(data, {}, {}, lambda _: RAW)
+    for name in upload.layout:
+        upload.decode(name)
+    return {
+        name: LazyTensor(upload.tensor_spec(name), functools.partial(upload.decode, name))
+        for name in upload.layout
+    }

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from fedcomp._sync.lattice import EXACT, LatticeTensor, Uniform, Version
 from fedcomp._sync.tensor_roles import Role
 
 from .aggregation import MeanCheck, still_share
+from .deltas import DeltaDetector, Evidence
 
 # Tensors are measured whole until a model has this many values. A larger one is sampled down to
 # that, which bounds the memory, but no tensor to under the second number.
@@ -42,12 +43,16 @@ class Noise(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Every ``stride``-th value of one reply's update to one tensor, and how that travelled."""
+    """Every ``stride``-th value of one reply's update to one tensor, and how that travelled.
+
+    A reply that is no nudge may be a delta, so it is also sampled ``as_delta``: as it is.
+    """
 
     update: Array
     stride: int
     role: Role
     noise: Noise
+    as_delta: "Sample | None" = None
 
 
 @dataclass
@@ -64,6 +69,39 @@ class _Tally:
     noise: float = 0
     folds: float = 0
     roles: Counter[Role] = field(default_factory=Counter)
+    as_delta: "_Tally | None" = None
+
+    def add(self, sample: Sample) -> bool:
+        """Return whether the update is one that can be measured."""
+        update, noise, stats = sample.update, sample.noise, tensors.magnitude_stats(sample.update)
+        if not tensors.in_lossy_range(stats.peak):
+            return False
+        energy = dot(update, update) / (1 + noise.share)
+        self.total += update
+        self.mass += stats.mass / math.sqrt(1 + noise.share * noise.is_dense)
+        self.energy += energy
+        self.noise += noise.share * energy
+        self.folds += noise.folds
+        self.roles[sample.role] += 1
+        return True
+
+    def times(self, gain: float) -> "_Tally":
+        """Return the tally of the updates that deltas with this gain amount to."""
+        return replace(
+            self,
+            total=self.total * np.float32(gain),
+            mass=self.mass * abs(gain),
+            energy=self.energy * gain**2,
+            noise=self.noise * gain**2,
+        )
+
+    @property
+    def mean_delta(self) -> Array | None:
+        """None unless most replies were sampled as deltas."""
+        count = self.as_delta.roles.total() if self.as_delta else 0
+        if not self.as_delta or 2 * count <= self.roles.total():
+            return None
+        return self.as_delta.total / np.float32(count)
 
 
 class _Round(NamedTuple):
@@ -83,6 +121,7 @@ class UpdateSampler:
         self._models: dict[int, tuple[Version, dict[str, _Tally]]] = {}
         self._earlier: dict[str, _Round] = {}
         self._probes: dict[str, Array] = {}
+        self.deltas = DeltaDetector()
 
     def add(
         self,
@@ -101,22 +140,20 @@ class UpdateSampler:
     def add_update(
         self, name: str, sample: Sample, exact: Mapping[str, Array], version: Version
     ) -> None:
-        update, stride, role, noise = sample
         _, tallies = self._models.setdefault(id(version), (version, {}))
         if name not in tallies:
-            tallies[name] = self._new_tally(name, exact[name], version[name], stride)
+            tallies[name] = self._new_tally(name, exact[name], version[name], sample.stride)
         tally = tallies[name]
-        stats = tensors.magnitude_stats(update)
-        if tensors.in_lossy_range(stats.peak):
-            energy = dot(update, update) / (1 + noise.share)
-            tally.total += update
-            tally.mass += stats.mass / math.sqrt(1 + noise.share * noise.is_dense)
-            tally.energy += energy
-            tally.noise += noise.share * energy
-            tally.folds += noise.folds
-            tally.roles[role] += 1
-            may_watch = self._checks_mean and role.is_weight and tally.roles.total() == 1
-            self._mean_check.add(name, update, may_watch=may_watch)
+        if not tally.add(sample):
+            return
+        if delta := sample.as_delta:
+            tally.as_delta = tally.as_delta or _Tally(
+                tally.stride, tally.exact, tally.error, tally.probe, np.zeros_like(tally.total)
+            )
+            tally.as_delta.add(delta)
+            sample = delta if delta.noise.is_dense or name in self.deltas.gains else sample
+        may_watch = self._checks_mean and sample.role.is_weight and tally.roles.total() == 1
+        self._mean_check.add(name, sample.update, may_watch=may_watch)
 
     def _new_tally(self, name: str, exact: Array, held: LatticeTensor, stride: int) -> _Tally:
         sample = exact.reshape(-1)[::stride].copy()
@@ -158,25 +195,38 @@ class UpdateSampler:
             name: max(each, key=lambda t: t.roles.total()) for name, each in found.items() if each
         }
         cohort = max((tally.roles.total() for tally in chosen.values()), default=0)
-        stats = {name: self._stats(name, t, after.get(name), cohort) for name, t in chosen.items()}
+        moves = {name: _move(tally, after.get(name)) for name, tally in chosen.items()}
+        self.deltas.judge(
+            {
+                name: Evidence(
+                    t.exact, move, t.mean_delta, tensor_roles.is_short(after[name].shape)
+                )
+                for name, t in chosen.items()
+                if (move := moves[name]) is not None and move.any()
+            }
+        )
+        for name, gain in self.deltas.gains.items():
+            if name in chosen and (as_delta := chosen[name].as_delta) and as_delta.roles:
+                chosen[name] = as_delta.times(gain)
+        stats = {n: self._stats(n, t, after.get(n), moves[n], cohort) for n, t in chosen.items()}
         self._mean_check.clear()
         return stats
 
     def _stats(
-        self, name: str, tally: _Tally, after: Array | None, cohort: int
+        self, name: str, tally: _Tally, after: Array | None, move: Array | None, cohort: int
     ) -> tuple[Role, UpdateStats]:
         replies, size = tally.roles.total(), len(tally.error)
         # In a tie, the role that is listed last protects the most.
         role = max(reversed(Role), key=tally.roles.__getitem__)
-        mean, move, still, is_mean = tally.total / np.float32(replies), None, 0.0, True
+        mean, still, is_mean = tally.total / np.float32(replies), 0.0, True
         earlier = self._earlier.get(name)
         earlier = earlier if earlier and len(earlier.mean) == size else None
-        is_comparable = after is not None and len(after.reshape(-1)[:: tally.stride]) == size
-        if after is not None and is_comparable and tensors.can_round(after):
-            move = _difference(after, tally.exact, tally.stride)
+        if after is not None and move is not None:
             still = still_share(tally.exact, mean, move, after.itemsize)
             if name == self._mean_check.name:
                 last = earlier.move if earlier else None
+                if name in self.deltas.gains:
+                    self._mean_check.expect_any_gain()
                 is_mean = self._mean_check.is_mean(tally.exact, move, last, after.itemsize, cohort)
         self._earlier[name] = _Round(tally.probe, mean, move)
         stiffness, variance = _stiffness(tally.error, tally.probe, mean, earlier)
@@ -200,6 +250,12 @@ class UpdateSampler:
             is_mean=is_mean,
             folds=tally.folds / replies,
         )
+
+
+def _move(tally: _Tally, after: Array | None) -> Array | None:
+    if after is None or len(after.reshape(-1)[:: tally.stride]) != len(tally.exact):
+        return None
+    return _difference(after, tally.exact, tally.stride) if tensors.can_round(after) else None
 
 
 def sampled_update(x: Array, exact: Array, stride: int) -> Array:

@@ -42,11 +42,13 @@ from .fields import (
 )
 from .guide import Protection, UplinkGuide, noise_code
 from .steps import Update, share_step
+from .unrounded import write_first_format, write_unrounded
 
 # A replaced tensor keeps at least this many bits of its change, which resolves its spread.
 _REPLACED_BITS = 4
 # The bits kept of each value: to a sixty-fourth of it, or to an eighth in a bias or its like.
 _VALUE_BITS, _SHORT_VALUE_BITS = 6, 3
+_DELTA_BITS = 2  # Those of a change that goes value by value.
 # The noise of a short tensor that is rounded to a step.
 _SHORT_NOISE = 1 / 2
 # Biases and the like are paid for out of the weights' rate, up to this share of it.
@@ -71,8 +73,8 @@ def write_upload(
         {name: reply[name] for name in based},
         lambda name, shape: (based[name].digest, uplink.method_for(name, shape)),
     )
-    own = small_ones_fetched({name: x for name, x in reply.items() if name not in ties})
-    writer = _Writer(own, based, uplink, guide, context, format_version)
+    own = small_ones_fetched({n: x for n, x in reply.items() if n not in ties})
+    writer = _Writer(own, base, uplink, guide, context, format_version)
     writer.write(is_tiny=sum(t.nbytes for t in layout.values()) <= tensor_roles.TINY_RECORD_BYTES)
     position = {name: i for i, name in enumerate(reply)}
     fields = (position[ties[name]] if name in ties else writer.fields[name] for name in reply)
@@ -97,14 +99,17 @@ class _Writer:
         context: EncodeContext,
         format_version: int,
     ) -> None:
-        self._reply, self._base, self._uplink = reply, base, uplink
+        self._reply, self._held, self._uplink = reply, base, uplink
+        self._base = {n: base[n] for n, x in reply.items() if has_base(base, n, TensorSpec.of(x))}
         self._guide, self._context, self._format_version = guide, context, format_version
         self.methods = Methods(uplink)
         self.fields: dict[str, list[Any]] = {}
         self.noise: dict[str, float] = {}
-        # What is left for the compressor, the tensors among those that go as values, and zeros.
+        # What is left for the compressor, those among them that are no updates, and zeros.
         self._updates: dict[str, Update] = {}
         self._as_values: set[str] = set()
+        self._as_deltas: set[str] = set()
+        self._may_be_deltas: set[str] = set()
         self._zeros: dict[str, list[Any]] = {}
         # Tensors with a positive part that the server could not see, since it was still zeros.
         self._newly_mixed: set[str] = set()
@@ -128,6 +133,7 @@ class _Writer:
         found = profiles(reply, updates)
         delicate: set[str] = set()
         if protection is Protection.FULL:
+            self._may_be_deltas = self._deltas(found, magnitudes)
             delicate = self._delicate(found, magnitudes)
             born = (n for n, p in found.items() if p.sent_zeros - p.kept_zeros >= _FEWEST_BORN)
             self._newly_mixed = structure.names_with_positive_part({n: reply[n] for n in born})
@@ -136,6 +142,8 @@ class _Writer:
                 self.fields[name] = UNCHANGED
             elif name in delicate:
                 self.fields[name] = self._exact(name, tensors.to_host(reply[name]))
+            elif name in self._may_be_deltas and self._queue_delta(name, profile, samples[name]):
+                continue
             elif field := self._protected(name, profile, samples[name]):
                 self.fields[name] = field
             else:
@@ -153,7 +161,8 @@ class _Writer:
             name
             for name, p in changed.items()
             if tensor_roles.is_replacement(p.energy, p.spread)
-            and _is_update(magnitudes[name].mass, p.mass)
+            and name not in self._may_be_deltas
+            and not tensor_roles.is_small(magnitudes[name].mass, p.mass)
         ]
         shapes = {name: tuple(news[name].shape) for name in (*changed, *symmetric)}
         if tensor_roles.are_statistics(shapes, symmetric, replaced):
@@ -172,14 +181,9 @@ class _Writer:
         return x, sent, as_loaded(sent, x)
 
     def _exact(self, name: str, x: Array) -> list[Any]:
-        held = self._base.get(name)
-        sent = held.values() if held else None
-        field = write_exact(x, sent)
-        if sent is None or tensor_roles.must_be_exact(x) or not tensors.can_round(sent):
-            return field
-        change = tensor_roles.mean_magnitude(tensors.widen(x) - tensors.widen(sent))
-        is_related = _is_update(tensor_roles.mean_magnitude(x), change) or x.min() >= 0
-        return [Way.REBASED.value, *field] if is_related else field
+        if self._format_version == FIRST_VERSION:
+            return write_first_format(x, self._base.get(name))
+        return write_unrounded(x, self._held.get(name))
 
     def _noise_limit(self, name: str, profile: ReplyProfile) -> float:
         guide = self._guide
@@ -208,6 +212,10 @@ class _Writer:
             return self._exact(name, self._host(name)[0])
         if protection is not Protection.FULL and not tensor_roles.is_one_signed(profile):
             return None
+        is_delta = name in self._may_be_deltas and self._is_confirmed
+        if is_delta and not tensor_roles.is_one_signed(profile):
+            limit = self._guide.noise_limits.get(name, math.inf)
+            return self._relative(name, Way.REPLACED, relative.bits_for(limit), _DELTA_BITS)
         if role is Role.REPLACED:
             return self._relative(name, Way.REPLACED, max(relative.bits_for(limit), _REPLACED_BITS))
         if role.is_weight and name not in self._newly_mixed:
@@ -216,6 +224,41 @@ class _Writer:
             return None
         value_bits = _SHORT_VALUE_BITS if role is Role.SHORT else _VALUE_BITS
         return self._relative(name, Way.RELATIVE, relative.bits_for(limit), value_bits)
+
+    @property
+    def _is_confirmed(self) -> bool:
+        """Whether the server has seen its deltas to be such."""
+        return self._guide.delta_noise > 1
+
+    def _deltas(
+        self, found: Mapping[str, ReplyProfile], magnitudes: Mapping[str, MagnitudeStats]
+    ) -> set[str]:
+        """Return the tensors that may be coded as changes, if together they are small enough."""
+        names = {n for n in found if n in self._guide.deltas and found[n].unchanged < found[n].size}
+        mass, change = (sum(x[name].mass for name in names) for x in (magnitudes, found))
+        if not tensor_roles.is_small(mass * (1 if self._is_confirmed else 2), change):
+            return set()
+        return {n for n in names if tensor_roles.is_replacement(found[n].energy, found[n].spread)}
+
+    def _queue_delta(self, name: str, profile: ReplyProfile, sample: Array) -> bool:
+        """Treat a change as an update, if it is like a plain weight's. Return whether it is."""
+        guide, x = self._guide, self._reply[name]
+        if profile.low == profile.high == 0:
+            self.fields[name] = [Way.DELTA.value, None, None, 0]
+            return True
+        is_plain = not (
+            tensor_roles.is_one_signed(profile) or tensor_roles.is_short(tuple(x.shape))
+        )
+        if not is_plain or (sample.any() and tensor_roles.has_two_values(sample)):
+            return False
+        limit = min(guide.noise_limits.get(name, math.inf), guide.delta_noise)
+        if limit < _LEAST_NOISE or structure.names_with_positive_part({name: x}):
+            return False
+        x = tensors.widen(x)
+        self._updates[name] = Update.of(x, profiles({name: x}, {name: x})[name], limit)
+        self._as_deltas.add(name)
+        self._even_out(name)
+        return True
 
     def _is_beside_a_fold(self, name: str) -> bool:
         """A folded model's biases would be a fifth of its bytes, so even ones are rounded."""
@@ -240,7 +283,7 @@ class _Writer:
 
     def _queue(self, name: str, update: Tensor, profile: ReplyProfile, mass: float) -> None:
         limit, x = self._noise_limit(name, profile), self._reply[name]
-        if not _is_update(mass, profile.mass):
+        if tensor_roles.is_small(mass, profile.mass):
             self._as_values.add(name)
             update = tensors.widen(x)
             profile = profiles({name: x}, {name: update})[name]
@@ -253,8 +296,12 @@ class _Writer:
         if self._guide.fold and tensor_roles.is_short(tuple(x.shape)):
             limit = min(limit, _SHORT_NOISE)
         self._updates[name] = Update.of(update, profile, limit)
-        if self._guide.roles.get(name) is Role.UNEVEN and name not in self._as_values:
-            if self._guide.protection is Protection.FULL and profile.energy:
+        if name not in self._as_values:
+            self._even_out(name)
+
+    def _even_out(self, name: str) -> None:
+        if self._guide.roles.get(name) is Role.UNEVEN:
+            if self._guide.protection is Protection.FULL and self._updates[name].energy:
                 self._updates[name].limit_rare_steps()
             self._updates[name].make_even()
 
@@ -298,7 +345,8 @@ class _Writer:
             and dense.bears_dense_noise(update)
             and not (name in guide.with_zeros and dense.keeps_zeros(update, self._reply[name]))
         }
-        for name, found in dense.folded(chosen, guide, context).items():
+        nudges = {name: update for name, update in chosen.items() if name not in self._as_deltas}
+        for name, found in dense.folded(nudges, guide, context).items():
             self.fields[name], self.noise[name] = found
             del chosen[name]
         least_bytes = (m.min_bytes for m in self._uplink.tensor_methods if isinstance(m, Entropy))
@@ -322,19 +370,18 @@ class _Writer:
             )
             field = [Way.PLAIN.value, write_array(tensors.cast(value, tensors.dtype_of(x)))]
             return [Way.REBASED.value, *field] if way == Way.UPDATE else field
-        if not scales and zeros is None:
+        if name in self._as_deltas:
+            way = Way.DELTA
+        elif scales or zeros is not None:
+            way = Way.SCALED
+        else:
             return [way.value, *self.methods.write(encoded)]
         return [
-            Way.SCALED.value,
+            way.value,
             write_scales(scales) if scales else None,
             zeros,
             *self.methods.write(encoded),
         ]
-
-
-def _is_update(reply: float, change: float) -> bool:
-    """A reply far smaller than its difference from the model, such as a gradient, is not one."""
-    return 2 * reply >= change
 
 
 def _noise(update: Update, encoded: EncodedTensor) -> float:

@@ -10,6 +10,7 @@ from flwr.common import Parameters
 
 from fedcomp._flower.lazy import NUMPY
 from fedcomp._sync.messages import LazyTensor
+from fedcomp._sync.opaque import Opaque, is_opaque
 
 
 def to_record(parameters: Parameters) -> ArrayRecord:
@@ -18,7 +19,9 @@ def to_record(parameters: Parameters) -> ArrayRecord:
 
 
 def lazy_parameters(tensors: Mapping[str, LazyTensor]) -> Parameters:
-    return Parameters(cast(list[bytes], _LazyBytes(tensors.values())), NUMPY)
+    types = (Opaque.read(n, x.tensor_spec).stype for n, x in tensors.items() if is_opaque(n))
+    items = (x.decode().tobytes() if is_opaque(name) else x for name, x in tensors.items())
+    return Parameters(cast(list[bytes], _LazyBytes(items)), next(types, NUMPY))
 
 
 class _LazyBytes(UserList[bytes]):

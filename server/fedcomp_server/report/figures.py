@@ -10,8 +10,10 @@ from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.entropy import Entropy
 from fedcomp._compressors.sketch import Fold, Sketch
 from fedcomp._rate.traffic import Traffic
+from fedcomp._sync.advice import advice
 from fedcomp._sync.diagnosis import TensorRound
 from fedcomp._sync.journal import Steps
+from fedcomp._sync.opaque import own_name
 from fedcomp_server.metrics import Metrics
 from fedcomp_server.run import Run
 
@@ -34,7 +36,7 @@ def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
         given.note("given", server_round, metrics)
     spent = [0, *itertools.accumulate(r.bytes_up + r.bytes_down for r in traffic.rounds)]
     layers = [
-        {"record": record, "name": name, **dataclasses.asdict(layer)}
+        {"record": record, "name": own_name(name), **dataclasses.asdict(layer)}
         for record, named in journal.layers.items()
         for name, layer in named.items()
     ]
@@ -42,6 +44,7 @@ def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
         "version": 1,
         "settings": str(run.session.config),
         "total": _traffic(traffic),
+        "advice": advice(run.session.config, run.ledger),
         "server_seconds": sum(run.ledger.seconds.values()),
         "noise": {"meaning": _MEANING, "warning": diagnosis.warning},
         "rounds": [
@@ -92,7 +95,7 @@ def _steps(by_record: Mapping[str, Steps]) -> list[Figures]:
 
 def _tensors(by_record: Mapping[str, Mapping[str, TensorRound]]) -> list[Figures]:
     return [
-        {"record": record, "name": name, **row._asdict(), "role": row.role.value}
+        {"record": record, "name": own_name(name), **row._asdict(), "role": row.role.value}
         for record, rows in by_record.items()
         for name, row in rows.items()
     ]

@@ -58,6 +58,8 @@ def _summary(figures: Figures) -> Iterator[str]:
     )
     if warning := figures["noise"]["warning"]:
         yield f'<p class="warning">Warning: {_text(warning)}</p>'
+    if advice := figures["advice"]:
+        yield f'<p class="warning">Advice: {_text(advice)}.</p>'
     rows = [
         (label, format_bytes(ours), format_bytes(theirs), f"{theirs / ours:.1f}x" if ours else "")
         for label, ours, theirs in (
