@@ -67,11 +67,13 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("fedcomp.testing")
-    if name not in _LAZY:
+    if name not in (*_LAZY, "testing"):
         raise AttributeError(f"module 'fedcomp' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    try:
+        module = importlib.import_module(_LAZY.get(name, "fedcomp.testing"))
+    except AttributeError as error:  # Python would take this to mean that the name is missing.
+        raise ImportError(f"fedcomp.{name} could not be imported: {error!r}") from error
+    return module if name == "testing" else getattr(module, name)
 
 
 def __dir__() -> list[str]:

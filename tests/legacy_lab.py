@@ -1,5 +1,6 @@
 """The lab's federation, with NumPyClients and Flower's legacy server."""
 
+import math
 import random
 from collections import defaultdict
 
@@ -10,7 +11,6 @@ from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import LegacyContext, ServerAppComponents, ServerConfig
 from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import ServerApp
-from flwr.supercore.differential_privacy import compute_clip_model_update
 
 import fedcomp
 from fedcomp.testing import Federation
@@ -54,7 +54,9 @@ class LegacyLab:
                 model = train(numbered(parameters), self.client, len(lab.seen[self.client]))
                 trained = list(model.values())
                 if norm := config.get("dpfedavg_clip_norm"):
-                    compute_clip_model_update(trained, parameters, norm)
+                    update = [new - old for new, old in zip(trained, parameters, strict=True)]
+                    share = min(1, norm / math.sqrt(sum(float((x * x).sum()) for x in update)))
+                    trained = [old + share * x for old, x in zip(parameters, update, strict=True)]
                 return trained, 1 + self.client, {"dpfedavg_norm_bit": True}
 
             def evaluate(self, parameters, config):

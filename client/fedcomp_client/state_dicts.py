@@ -44,10 +44,11 @@ def to_state_dict(
     """Use in place of ``record.to_torch_state_dict()``, to get the tensors on ``device``.
 
     A model that fedcomp delivered crosses to a GPU as its integers, and is expanded there.
+    Strategies turn counters into float64, so a device without that type gets float32.
     """
     import torch
 
-    marker = torch.empty(1, device=device)
+    marker = torch.empty(1, dtype=torch.float32, device=device)
     sources = {name: getattr(array, "source", None) for name, array in record.items()}
     compact = {
         name: held
@@ -69,8 +70,20 @@ def to_state_dict(
             }
         )
     for name in record.keys() - found.keys():
-        found[name] = tensors.to_torch(read(record[name])).to(device)
+        x = tensors.to_torch(read(record[name]))
+        if x.dtype in (torch.float64, torch.complex128) and not _has_float64(device):
+            x = x.to(torch.complex64 if x.is_complex() else torch.float32)
+        found[name] = x.to(device)
     return {name: found[name] for name in record}
+
+
+def _has_float64(device: "torch.device | str") -> bool:
+    import torch
+
+    kind = torch.device(device).type
+    return bool(
+        torch.xpu.get_device_properties(device).has_fp64 if kind == "xpu" else kind != "mps"
+    )
 
 
 def _copy(name: str, value: object, shown: TensorSpec) -> tensors.Array:

@@ -19,6 +19,8 @@ _RECORDS = {
 }
 # A SuperNode has seconds to save a context, and drops all of it, the user's part too, if it fails.
 _MOST_IN_CONTEXT = 2**23
+# Once this many files have gone missing, the disk does not follow the node, so more is kept there.
+_LOST_KEY, _LOST_TOO_OFTEN, _MOST_WITHOUT_A_DISK = "fedcomp.lost-files", 2, 2**25
 
 
 def state_of(context: Context) -> ClientState:
@@ -35,7 +37,19 @@ class ContextStorage:
     def read(self, shelf: Shelf, name: str) -> Buffer | None:
         if (stored := self._record(shelf).get(name)) is None:
             return None
-        return spill.read(str(stored)) if spill.is_token(stored) else expect(stored, bytes, "it")
+        if not spill.is_token(stored):
+            return expect(stored, bytes, "it")
+        try:
+            return spill.read(str(stored))
+        except FileNotFoundError:
+            self._state[_LOST_KEY] = ConfigRecord({"count": self._lost_files + 1})
+            self.remove(shelf, name)
+            log.warn(
+                f"this node's state is gone from {spill.folder()}, so the model will be downloaded "
+                "whole. If the node moves between machines, set FEDCOMP_STATE_DIR to a folder that "
+                "they share. If many nodes share this one, raise FEDCOMP_STATE_MAX_BYTES"
+            )
+            return None
 
     def write(self, shelf: Shelf, name: str, pieces: Sequence[Buffer]) -> None:
         record = self._state.setdefault(_RECORDS[shelf], ConfigRecord())
@@ -46,18 +60,19 @@ class ContextStorage:
         token = str(before) if spill.is_token(before) else None
         stored = (value for each in Shelf for value in self._record(each).values())
         size = sum(map(len, pieces)) + sum(len(x) for x in stored if isinstance(x, bytes))
-        if size <= _MOST_IN_CONTEXT:
+        has_disk = self._lost_files < _LOST_TOO_OFTEN
+        if size <= (_MOST_IN_CONTEXT if has_disk else _MOST_WITHOUT_A_DISK):
             record[name] = b"".join(pieces)
         else:
             try:
-                record[name] = spill.write(pieces, token)
-                return
-            except (OSError, RuntimeError) as error:  # The second is for a user without a home.
+                # Another machine may have an old file, which only a model's digest would expose.
+                record[name] = spill.write(pieces, token if shelf is Shelf.MODELS else None)
+            except (OSError, RuntimeError, ValueError) as error:  # No room, no home, or a bad cap.
                 log.warn(
                     f"the state could not be saved, so the next download will be whole ({error}). "
                     "Set FEDCOMP_STATE_DIR to a folder that can be written."
                 )
-        if token:
+        if token and record.get(name) != token:
             spill.remove(token)
 
     def remove(self, shelf: Shelf, name: str) -> None:
@@ -67,6 +82,17 @@ class ContextStorage:
                 spill.remove(str(stored))
             if not record:
                 del self._state[_RECORDS[shelf]]
+
+    def files(self) -> set[str]:
+        """Return the tokens of all its files."""
+        return {
+            str(x) for shelf in Shelf for x in self._record(shelf).values() if spill.is_token(x)
+        }
+
+    @property
+    def _lost_files(self) -> int:
+        count = self._state.config_records.get(_LOST_KEY, ConfigRecord()).get("count")
+        return count if isinstance(count, int) else 0
 
     def _record(self, shelf: Shelf) -> ConfigRecord:
         record = self._state.get(_RECORDS[shelf])

@@ -4,6 +4,9 @@ Each back end is a module. It is imported on first use, because Numba and Triton
 Operands are flat arrays or Differences, and an ``Any`` result is an array beside its operand.
 """
 
+import functools
+import importlib
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -12,6 +15,9 @@ from numpy.typing import NDArray
 
 from fedcomp_kernels.operands import MagnitudeStats, Segment
 from fedcomp_kernels.reference import Bytes, Floats
+
+# The oldest whose kernels' output has been checked on a GPU.
+_OLDEST_TRITON = 3, 6
 
 
 class Backend(Protocol):
@@ -106,3 +112,31 @@ def gpu() -> GpuBackend:
     from fedcomp_kernels import gpu
 
     return gpu
+
+
+@functools.cache
+def gpu_works(device: Any) -> bool:
+    """Whether Triton is new enough, and can compile and run a kernel on a torch device."""
+    try:
+        version = importlib.import_module("triton").__version__
+        if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+            raise ImportError(
+                f"Triton {version} is too old, and torch 2.10 or later has a newer one"
+            )
+        torch = importlib.import_module("torch")
+        probe = torch.tensor([1, -2], dtype=torch.float32, device=device)
+        if gpu().magnitude_stats_all([probe]) != [(2, 3)]:
+            raise RuntimeError("a kernel gave a wrong answer")
+    except Exception as error:
+        _say_that_it_runs_on_the_host(f"{type(error).__name__}: {error}".splitlines()[0])
+        return False
+    return True
+
+
+@functools.cache
+def _say_that_it_runs_on_the_host(cause: str) -> None:
+    logging.getLogger("flwr").warning(
+        "fedcomp: Triton cannot be used (%s), so GPU tensors are compressed on the host, which "
+        "gives the same result more slowly",
+        cause,
+    )

@@ -5,7 +5,6 @@ either place. torch is never imported here: whoever holds a torch tensor has imp
 """
 
 import functools
-import importlib.util
 import io
 import math
 import sys
@@ -97,6 +96,10 @@ def check(name: str, value: object) -> None:
         raise ValueError(f"{name!r} has {size_of(x)} values; split it into parts under 2^31")
     if is_torch and str(x.layout) != "torch.strided":
         raise TypeError(f"{name!r} has layout {x.layout}; call .to_dense() on it first")
+    if is_torch and hasattr(x, "full_tensor"):
+        raise TypeError(f"{name!r} is a DTensor; call .full_tensor() on it first")
+    if is_torch and size_of(x) and not x.data_ptr() and x.device.type in ("cpu", "cuda", "meta"):
+        raise TypeError(f"{name!r} is a {type(x).__name__} on {x.device} with no values of its own")
 
 
 def as_tensor(name: str, value: object) -> Tensor:
@@ -111,12 +114,7 @@ def as_tensor(name: str, value: object) -> Tensor:
 
 
 def _has_kernels(x: Tensor) -> bool:
-    return bool(x.is_cuda) and _has_triton()
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    return bool(x.is_cuda) and backend.gpu_works(x.device)
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 """Try the compressors on your own update, and see what each would save."""
 
 import argparse
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array
@@ -19,11 +20,12 @@ from fedcomp._rate.statistics import RoundStats, UpdateStats
 from fedcomp._spec import options
 from fedcomp._sync.uplink.sampler import stats_between
 
-from . import inputs
+from . import bandwidth, inputs
 from .comparison import plot, print_comparison
 from .errors import UsageError, check_plot_path, compressor, positive
-from .files.read import read
-from .files.updates import aligned, difference
+from .files.contents import listed
+from .files.pairing import aligned
+from .files.updates import difference
 from .text import print_json, progress, remark
 
 _METHODS = (
@@ -34,8 +36,8 @@ _METHODS = (
 # These take longer than all the others together, so a large model gets them only on request.
 _SLOW_METHODS = "lowrank(bits=0.25)", "lowrank(bits=1)", "eden(bits=1)"
 _LARGE = 2**24
-_BANDWIDTH = r"\s*([\d.]+(?:e[-+]?\d+)?)\s*(?:([kmg]?)(bits?|bytes?|b|)(?:ps|/s)?)\s*"
-_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
+# A vector that moves this many times as far as most values do is taken for a running statistic.
+_FAST = 4
 
 
 class _Candidate(NamedTuple):
@@ -61,12 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="specs, balanced, max, or all; default: a selection",
     )
     add("--clients", type=positive, default=10, metavar="N", help="in a round; default: 10")
-    add(
-        "--bandwidth",
-        default="10",
-        metavar="RATE",
-        help='a client\'s uplink in Mbit/s, or with a unit, as in "2 MB/s"; default: 10',
-    )
+    bandwidth.add_argument(parser)
+    inputs.add_key_argument(parser)
+    add("--common", action="store_true", help="leave out any tensor that only one file has")
     add("--seed", type=int, default=0, help="for the rounding; default: 0")
     add("--plot", type=Path, metavar="FILE", help="draw error against bits, as .png, .svg or .pdf")
     add("--json", action="store_true", help="print JSON, for scripts")
@@ -74,18 +73,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     paths = [path for path in (arguments.first, arguments.second) if path]
-    rate = bits_per_second(arguments.bandwidth)
+    rate = bandwidth.bits_per_second(arguments.bandwidth)
     _candidates(arguments.methods or (), RoundStats(arguments.clients))  # Before the slow reading.
     if arguments.plot:
         check_plot_path(arguments.plot, *paths)
-    update, stats = _update(paths)
+    update, stats = _update(paths, arguments)
     values = sum(x.size for x in update.values())
     specs = arguments.methods or (*_METHODS, *(_SLOW_METHODS if values <= _LARGE else ()))
     if not arguments.methods and values > _LARGE:
         remark("lowrank and eden are slow on a model this large. To try them, use --methods")
     methods, rows = _candidates(specs, RoundStats(arguments.clients, stats)), []
     if unscored := _statistics(update):
-        remark(f"errors leave out running statistics: {unscored[0]!r} and {len(unscored) - 1} more")
+        remark(
+            f"errors leave out vectors that move far, as running statistics do: {listed(unscored)}"
+        )
     with progress(methods, unit="method", leave=False) as bar:
         for candidate in bar:
             bar.set_postfix_str(candidate.spec, refresh=sys.stderr.isatty())
@@ -118,23 +119,9 @@ def run(arguments: argparse.Namespace) -> None:
         remark(f"plot written to {arguments.plot}")
 
 
-def bits_per_second(text: str) -> float:
-    """A bare number is in Mbit/s. As usual, B is a byte and b a bit."""
-    if match := re.fullmatch(_BANDWIDTH, text, re.IGNORECASE):
-        number, prefix, unit = match.groups()
-        scale = _PREFIXES[prefix.lower()] if prefix or unit else 1e6
-        scale *= 8 if unit == "B" or unit.lower().startswith("byte") else 1
-        try:
-            if 1 <= (rate := float(number) * scale) <= 1e15:
-                return rate
-        except ValueError:
-            pass
-    raise UsageError(f'--bandwidth takes a rate such as 10, 500kbit/s or "2 MB/s", not {text!r}')
-
-
 def _candidates(specs: Sequence[str], stats: RoundStats) -> list[_Candidate]:
     found = []
-    for spec in specs:
+    for spec in options.split(specs):
         if (word := options.word(spec).lower()) in PRESETS:
             (controller := PresetController(PRESETS[word])).observe(stats)
             method = controller.plan().method_for_weights
@@ -152,12 +139,14 @@ def _candidates(specs: Sequence[str], stats: RoundStats) -> list[_Candidate]:
     return list(dict.fromkeys(found))
 
 
-def _update(paths: list[Path]) -> tuple[dict[str, Array], dict[str, UpdateStats]]:
+def _update(
+    paths: list[Path], arguments: argparse.Namespace
+) -> tuple[dict[str, Array], dict[str, UpdateStats]]:
     """Return the update, and what a server would measure of it if the model is known too."""
-    files, stats = [read(path) for path in paths], {}
+    files, stats = inputs.read_all(paths, arguments.key, arguments.plot), {}
     update = files[0].arrays
     if len(files) == 2:
-        update = files[0].arrays = aligned(update, files[1].arrays, paths)
+        update = files[0].arrays = aligned(files, paths, only_common=arguments.common)
         stats = stats_between(update, files[1].arrays)
         update = difference(update, files[1].arrays)
     floats = {name: x for name, x in update.items() if tensors.is_float(x.dtype)}
@@ -177,13 +166,12 @@ def _statistics(update: Mapping[str, Array]) -> list[str]:
     """BatchNorm's few statistics move so far that the error would be theirs alone."""
     moved = {name: x for name, x in update.items() if tensors.can_round(x) and tensors.peak(x)}
     stride = steps.stride_for(moved.values())
-    usual = steps.ordinary_samples([x.reshape(-1)[::stride].astype(float) for x in moved.values()])
-    found = [
-        name
-        for (name, x), is_usual in zip(moved.items(), usual, strict=True)
-        if x.ndim == 1 and (not is_usual or name.endswith(("running_mean", "running_var")))
-    ]
-    return found if len(found) < len(moved) else []
+    sizes = {
+        name: np.sqrt(np.mean(x.reshape(-1)[:: min(stride, x.size // 64 + 1)].astype(float) ** 2))
+        for name, x in moved.items()
+    }
+    usual = steps.weighted_median(list(sizes.values()), [x.size for x in moved.values()])
+    return [name for name, x in moved.items() if x.ndim == 1 and sizes[name] > _FAST * usual]
 
 
 def _row(candidate: _Candidate, trial: Trial, rate: float) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 from pathlib import Path
 
+from fedcomp._spec.options import split
 from fedcomp._sync.config import Config
 from fedcomp_simulations.workloads.catalog import PRETRAINED_GPT, SCHEDULES, WITHOUT_FASHION
 
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    arguments.methods = split(arguments.methods)
     for name in arguments.workloads:
         for seed in arguments.seeds:
             workloads.check(name, seed, arguments.device)

@@ -6,10 +6,10 @@ from pathlib import Path
 from fedcomp._formatting import format_bytes, printable
 from fedcomp._output import check_target, replacing
 from fedcomp._payload.trial import attempt
+from fedcomp._spec import options
 
 from . import inputs
 from .errors import UsageError, compressor
-from .files.read import read
 from .text import rounded
 
 
@@ -21,15 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--method",
         default="auto",
         metavar="SPEC",
-        help="default: auto, which rounds each tensor as finely as its content needs",
+        help="default: auto, which rounds each tensor as finely as its content needs; or lossless",
     )
+    inputs.add_key_argument(parser)
     add("--seed", type=int, help="the same seed gives the same bytes")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    method = compressor(arguments.method)
+    is_lossless = options.word(arguments.method).lower() == "lossless"
+    method = compressor("raw" if is_lossless else arguments.method)
     check_target(arguments.output, arguments.input)
-    contents = read(arguments.input)
+    (contents,) = inputs.read_all([arguments.input], arguments.key, arguments.output)
     try:
         data, trial = attempt(contents.arrays, method, arguments.seed)
     except ValueError as error:

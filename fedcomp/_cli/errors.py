@@ -6,6 +6,8 @@ from pathlib import Path
 
 from fedcomp._compressors.base import Compressor, from_spec
 from fedcomp._output import check_target
+from fedcomp._rate.presets import PRESETS
+from fedcomp._spec import options
 
 
 class UsageError(Exception):
@@ -27,6 +29,11 @@ def positive(text: str) -> int:
 
 
 def compressor(spec: str) -> Compressor:
+    if (name := options.word(spec).lower()) in PRESETS:
+        raise UsageError(
+            f"{name!r} is a preset, which needs a run to choose its steps. Here give a method, "
+            'such as auto, lossless or "quantize(bits=4)"'
+        )
     try:
         return from_spec(spec)
     except ValueError as error:

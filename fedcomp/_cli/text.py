@@ -22,10 +22,10 @@ def print_json(value: object) -> None:
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> Any:
-    """Return a progress bar. It is redrawn rarely in a log file, which keeps every redraw."""
+    """Return a progress bar. It shows only on a terminal."""
     from tqdm import tqdm
 
-    return tqdm(items, mininterval=0.1 if sys.stderr.isatty() else 5, **options)
+    return tqdm(items, disable=not sys.stderr.isatty(), **options)
 
 
 def remark(text: str) -> None:

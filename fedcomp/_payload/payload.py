@@ -1,5 +1,6 @@
 """Named arrays to self-contained bytes, and back."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from fedcomp._arrays.batches import find_ties
 from fedcomp._arrays.tensors import Array, TensorSpec, as_tensor
 from fedcomp._compressors.base import Compressor, EncodedTensor, from_spec
 from fedcomp._compressors.context import EncodeContext, State
+from fedcomp._spec import options
 from fedcomp._wire.envelope import (
     MAX_BYTES,
     MAX_DEPTH,
@@ -26,6 +28,8 @@ from fedcomp._wire.fields import (
 )
 
 from .methods import Methods, spec_to_send
+
+_warn_once = functools.lru_cache(options.warn_if_little_is_dropped)
 
 
 def encode(
@@ -52,7 +56,7 @@ def encode(
     if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
         raise TypeError("encode takes a mapping from names (strings) to arrays, like a state_dict")
     compressor = from_spec(compressor)
-    spec = spec_to_send(compressor)
+    _warn_once(spec := spec_to_send(compressor))
     model = {name: as_tensor(name, value) for name, value in arrays.items()}
     ties = find_ties(model, compressor.method_for)
     headers = [[name, *TensorSpec.of(x).write(), 0] for name, x in model.items()]

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import logging
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,16 @@ from .parser import WORD, Call, literal, parse
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
 REGISTRY: dict[str, tuple[str, Callable[..., Any]]] = {}
+_ENTRY_POINTS = "fedcomp.compressors"
+# Names that people type for a method. Any that a user registers comes first.
+_ALIASES = {
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp32": "raw",
+    "float32": "raw",
+}
+_ALIASES |= {f"int{bits}": f"quantize(bits={bits})" for bits in (2, 4, 8)}
 
 
 def fold(name: str) -> str:
@@ -85,6 +96,26 @@ def build(spec: str) -> Any:
     return _construct(parse(spec))
 
 
+def load_entry_points(wanted: str | None = None) -> None:
+    """Register the compressors of installed packages: the one ``wanted`` if it is named, or all.
+
+    An entry point is a module that registers some, or a class or function to go by its name.
+    """
+    from importlib import metadata
+
+    found = metadata.entry_points(group=_ENTRY_POINTS)
+    named = [point for point in found if fold(point.name) == fold(wanted or "")]
+    for point in named or found:
+        try:
+            if callable(loaded := point.load()) and fold(point.name) not in REGISTRY:
+                register(point.name)(loaded)
+        except Exception as error:
+            problem = f"the entry point {point.name!r} ({point.value}) failed: {error!r}"
+            if named:
+                raise ValueError(problem) from error
+            logging.getLogger("flwr").warning("fedcomp: %s", problem)
+
+
 def signature(name: str) -> str:
     """Return a registered name with each argument and its default, as a spec would give them."""
     shown = [
@@ -108,10 +139,15 @@ def _construct(node: object) -> Any:
     if not isinstance(node, Call):
         return node
     if fold(node.name) not in REGISTRY:
-        hint = suggest(node.name, sorted(name for name, _ in REGISTRY.values()))
+        load_entry_points(node.name)
+    if fold(node.name) not in REGISTRY:
+        if (alias := _ALIASES.get(fold(node.name))) and not (node.positional or node.keywords):
+            return build(alias)
+        names = sorted(name for name, _ in REGISTRY.values())
+        hint = f"did you mean {alias}?" if alias else suggest(node.name, names)
         raise ValueError(
             f"unknown compressor {node.name!r}: {hint} "
-            "(one of your own needs fedcomp.register in this process)"
+            "(one of your own needs fedcomp.register in this process, or an entry point)"
         )
     name, factory = REGISTRY[fold(node.name)]
     keys = {fold(key): key for key in _parameters(factory)}

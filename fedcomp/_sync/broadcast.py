@@ -66,7 +66,11 @@ class Broadcast:
         if (key := (inventory, request, format_version, slot)) not in self._downloads:
             guide = self.terms.guide if self.terms else UplinkGuide(exact_values=self.exact_values)
             notes = guide.write(list(self.publication.version))
-            if self.terms and request.uplink != str(self.terms.uplink):
+            if (
+                self.terms
+                and format_version == FIRST_VERSION
+                and request.uplink != str(self.terms.uplink)
+            ):
                 notes["uplink"] = str(self.terms.uplink)
             notes |= {"slot": slot} if slot else {}
             self._downloads[key] = write_download(self.publication, *key[:3], notes)

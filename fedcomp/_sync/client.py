@@ -81,10 +81,7 @@ class ClientSession:
                 for key, data in payloads.items()
             }
         except PayloadError as error:
-            for key in payloads.keys() - self._memories.keys():
-                self._load(key, 0)
-            digests = {key: self._memories[key].digest for key in payloads}
-            return Missed(write_miss(digests, self._checkpoint, str(error)))
+            return self._missed(payloads, str(error))
         try:  # Fail before training rather than after.
             for download in self._downloads.values():
                 from_spec(download.request.uplink or "raw")
@@ -98,7 +95,7 @@ class ClientSession:
             for key, download in self._downloads.items()
         }
         if not all(held.values()):
-            raise Refusal("the update that this client was holding has been lost")
+            return self._missed(payloads, "the update that this client was holding has been lost")
         return Resumed(held)
 
     @property
@@ -131,6 +128,9 @@ class ClientSession:
         ready = self._pair_by_content(records, answers)
         if self._stage:
             self._keep_or_release(self._stage, {answers[key]: records[key] for key in records})
+        elif answers:  # An agreement may have been given up.
+            for key in self._downloads:
+                pending_reply.release(self._state, self._channel_of(key))
 
         def write(squeeze: float | None) -> tuple[tuple[dict[str, bytes], dict[str, Memory]], int]:
             after = {key: self._memory_after(key) for key in self._downloads}
@@ -152,6 +152,12 @@ class ClientSession:
             if has_residuals or memory.digest != before.digest:
                 self._state.save(Shelf.MODELS, self._names[key], memory)
         return payloads
+
+    def _missed(self, keys: Collection[str], reason: str) -> Missed:
+        for key in set(keys) - self._memories.keys():
+            self._load(key, 0)
+        digests = {key: self._memories[key].digest for key in keys}
+        return Missed(write_miss(digests, self._checkpoint, reason))
 
     def _named_answers(self, replied: Collection[str]) -> dict[str, str]:
         """Map each of a reply's keys that names an update to the key that it answers."""

@@ -266,4 +266,5 @@ def _checked(direction: str, spec: Compressor | str | None) -> Compressor | None
         if (name := options.word(str(spec)).lower()) in _PRESET_NAMES:
             raise ValueError(f"{direction}: {name!r} is a preset: pass preset={name!r}") from error
         raise ValueError(f"{direction}: {error}") from error
+    options.warn_if_little_is_dropped(str(compressor))
     return compressor

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping
 
-from fedcomp._compressors.base import Compressor
+from fedcomp._compressors.base import RAW, Compressor
 from fedcomp._formatting import printable
 from fedcomp._wire.fields import PayloadError
 from fedcomp._wire.versions import FIRST_VERSION, version_for
@@ -36,6 +36,7 @@ from .uplink.reply import checked_values
 
 # A difference from what we think is held, one from what is really held, then the whole model.
 _MOST_MISSES = 2
+_LOSSES_TO_WARN = 2
 _LONGEST_REASON = 1000
 # Asking a new node which formats it reads takes an exchange, which pays from this many bytes.
 _WORTH_ASKING = 2**15
@@ -76,6 +77,7 @@ class Exchange:
         # The app's own reply, and its key for each sent record whose update the client holds.
         self._first_reply: Reply | None = None
         self._held_keys: dict[str, str] = {}
+        self._is_alone = False  # Whether it has dropped out of an agreement.
         # The upload counts from now, so that one that is asked for meanwhile builds on it.
         names = [b.lineage.name for b in broadcasts.values() if b.terms]
         self._received = {name: node.received.get(name) for name in names}
@@ -90,10 +92,10 @@ class Exchange:
     @property
     def may_lack_mod(self) -> bool:
         """Whether a failure could be due to the node's not having the mod."""
-        return bool(self.broadcasts) and not self._node.has_mod
+        return bool(self.broadcasts) and not self._has_mod
 
     def next_attempt(self) -> Attempt:
-        if self._node.has_mod is False and not self._cap:
+        if self._has_mod is False and not self._cap:
             self.broadcasts, self.phase = {}, Phase.WORK
         self.attempts += 1
         self._format_version = version_for(self._node.reads)
@@ -118,8 +120,8 @@ class Exchange:
         self._add(bytes_up=packed + plain)
         self._spend_unpacked(plain)
         if reply.miss or reply.payloads:
-            self._node.has_mod = True
-        elif self._is_asking or (not self._node.has_mod and self._should_be_packed(reply)):
+            self._has_mod = True
+        elif self._is_asking or (not self._has_mod and self._should_be_packed(reply)):
             return self._lacks_mod()
         try:
             if miss := reply.miss and read_miss(reply.miss):
@@ -153,6 +155,15 @@ class Exchange:
         return Failed(text)
 
     @property
+    def _has_mod(self) -> bool | None:
+        """An app may list the mod for some of its functions only."""
+        return self._node.has_mod.get(self.instruction.handler)
+
+    @_has_mod.setter
+    def _has_mod(self, value: bool | None) -> None:
+        self._node.has_mod[self.instruction.handler] = value
+
+    @property
     def _is_asking(self) -> bool:
         return self.phase in (Phase.INVENTORY, Phase.PROBE)
 
@@ -174,7 +185,7 @@ class Exchange:
     def _is_worth_asking(self, broadcast: Broadcast) -> bool:
         sent = broadcast.publication
         needs_newer = sent.has_opaque or sent.first_format_surplus > _WORTH_ASKING
-        if self._node.has_mod is None and needs_newer:
+        if self._node.is_new and needs_newer:
             return True
         return bool(sent.origin) and self._place(broadcast) not in self._node.held
 
@@ -185,6 +196,7 @@ class Exchange:
         if terms := broadcast.terms:
             is_older = self._format_version == FIRST_VERSION and self._node.takes_exact
             self._asked[key] = terms.first_format_uplink if is_older else terms.uplink
+            self._asked[key] = RAW if self._is_alone else self._asked[key]
             received = None if terms.uplink.is_stateless else self._received[broadcast.lineage.name]
             stage = self._stages.get(key)
             request = UploadRequest(str(self._asked[key]), self._nonce, self._cap, received, stage)
@@ -205,18 +217,19 @@ class Exchange:
                 "It will round its tensors whatever their roles: upgrade it"
             )
             return Pending.RESEND
-        if self._node.has_mod is False:  # It fails without compression too, so nothing is proved.
-            self._node.has_mod = None
+        if self._has_mod is False:  # It fails without compression too, so nothing is proved.
+            self._has_mod = None
         self.abandon("error reply", error.reason)
         return Failed(error.reason, error)
 
     def _lacks_mod(self) -> Outcome:
-        self._node.has_mod, self._error, node = False, None, self.instruction.node
+        self._has_mod, self._error, node = False, None, self.instruction.node
         self._note("uncompressed", "it lacks the mod, or has another mod before it")
-        if self._ledger.journal.event_counts["uncompressed"] == 1:
+        if self._ledger.is_first("no mod"):
             log.warn(
-                f"node {node} lacks the mod or has another mod before it, so it is served "
-                "uncompressed. List it first: ClientApp(mods=[fedcomp.compression_mod, ...])"
+                f"node {node} lacks the mod or has another mod before it, so its "
+                f"{self.instruction.handler!r} messages are served uncompressed. List it first, "
+                "for the whole app: ClientApp(mods=[fedcomp.compression_mod, ...])"
             )
         if self._cap:
             return self.refuse(f"node {node} lacks the mod, so it has no cap")
@@ -227,12 +240,13 @@ class Exchange:
         if miss.refusal:
             raise PayloadError(miss.refusal)
         if self.phase is Phase.RESUMED:
-            raise PayloadError(f"it lost its state while holding its update: {miss.reason!r}")
+            self._start_over(miss)
         if self.phase is Phase.WORK:
             self._misses += 1
             if self._misses > _MOST_MISSES:
                 raise PayloadError(f"it could not read the model: {miss.reason!r}")
             self._note("sent again", miss.reason)
+            self._note_loss()
         self.phase, self._node.checkpoint = Phase.WORK, frozenset()
         self._format_version = version_for(miss.reads)
         trusted = miss.inventories if self._misses < _MOST_MISSES else {}
@@ -244,7 +258,25 @@ class Exchange:
             broadcast.lineage.note_checkpoint(found=bool(shared))
         return Pending.RESEND
 
+    def _start_over(self, miss: Miss) -> None:
+        """Have a client that lost its update train again, and upload at once and so exactly."""
+        if miss.reads == FIRST_VERSION or self._cap:
+            raise PayloadError(f"it lost its state while holding its update: {miss.reason!r}")
+        self.phase, self._stages, self._held_keys, self._first_reply = Phase.WORK, {}, {}, None
+        self._is_alone = True
+
+    def _note_loss(self) -> None:
+        self._node.losses_in_a_row += self._misses == 1
+        if self._node.losses_in_a_row >= _LOSSES_TO_WARN and self._ledger.is_first("lost state"):
+            log.warn(
+                f"node {self.instruction.node} keeps losing its state, and needs whole downloads. "
+                "If its disk does not follow it from message to message, set FEDCOMP_STATE_DIR on "
+                "the clients to a folder that does"
+            )
+
     def _on_reply(self, reply: Reply) -> Outcome:
+        if self.broadcasts and not self._misses and not self._held_keys:
+            self._node.losses_in_a_row = 0
         for broadcast in self.broadcasts.values():
             self._node.held[self._place(broadcast)] = broadcast.publication.view(
                 self._format_version
@@ -343,9 +375,9 @@ class Exchange:
 
     def _spend_unpacked(self, amount: int) -> None:
         if self.instruction.task is Task.OTHER:
-            self._spend(Spent.QUERIES, amount * self.instruction.is_query)
+            self._spend(Spent.QUERIES, amount * self.instruction.handler.startswith("query"))
         else:
-            lacks_mod = self._node.has_mod is False
+            lacks_mod = self._has_mod is False
             self._spend(Spent.WITHOUT_MOD if lacks_mod else Spent.OLDER_CLIENTS, amount)
 
     def _add(self, **amounts: int) -> None:

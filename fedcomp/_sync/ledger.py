@@ -19,6 +19,13 @@ class Ledger:
         self.traffic, self.journal = RunTraffic(), Journal()
         self.seconds: dict[int, float] = defaultdict(float)
         self._unlogged = False
+        self._warned_of: set[str] = set()
+
+    def is_first(self, subject: str) -> bool:
+        """Whether this is the run's first occasion to warn of a subject."""
+        is_new = subject not in self._warned_of
+        self._warned_of.add(subject)
+        return is_new
 
     @property
     def round_index(self) -> int:

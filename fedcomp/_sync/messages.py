@@ -67,8 +67,8 @@ class Instruction:
     ----------
     clients_clip, clipping_norm
         Whether it tells the client to clip its update, and the length that then bounds it.
-    is_query
-        Whether it is a query, even if those are not compressed.
+    handler
+        The type of message, which chooses the client's function.
     """
 
     node: int
@@ -76,7 +76,7 @@ class Instruction:
     records: Mapping[str, Record]
     clients_clip: bool = False
     clipping_norm: float | None = None
-    is_query: bool = False
+    handler: str = "train"
     source: Any = field(default=None, repr=False)
 
 

@@ -14,6 +14,8 @@ class Node:
 
     Attributes
     ----------
+    has_mod
+        By type of message, if that is known.
     reads
         The newest format that it reads, as its last payload said.
     takes_exact
@@ -26,12 +28,17 @@ class Node:
         By lineage, the nonce of the last upload that counts as received.
     """
 
-    has_mod: bool | None = None
+    has_mod: dict[str, bool | None] = field(default_factory=dict)
     reads: int = FIRST_VERSION
     takes_exact: bool = True
     held: dict[tuple[str, int], bytes | None] = field(default_factory=dict)
     checkpoint: frozenset[bytes] = frozenset()
     received: dict[str, int | None] = field(default_factory=dict)
+    losses_in_a_row: int = 0
+
+    @property
+    def is_new(self) -> bool:
+        return all(found is None for found in self.has_mod.values())
 
 
 class Nodes(OrderedDict[int, Node]):

@@ -196,8 +196,9 @@ class ServerSession:
         if not (last := lineage.publisher.last) or not lineage.folding.candidates:
             return
         nodes = [self._nodes.seen(x.node) for x in instructions if x.task is not Task.OTHER]
-        is_older = any(x.has_mod is not None and x.reads == FIRST_VERSION for x in nodes)
+        is_older = any(not x.is_new and x.reads == FIRST_VERSION for x in nodes)
         is_private = any(instruction.clients_clip for instruction in instructions)
+        is_older = is_older or any(False in x.has_mod.values() for x in nodes)
         if not self.adopts or is_older or is_private or len(self._lineages()) > 1:
             lineage.folding.stop()
         elif any(instruction.task is Task.TRAIN for instruction in instructions):

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import traceback
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,10 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
+
+from fedcomp._flower import records
+from fedcomp_client import mod, spill
+from fedcomp_client.storage import ContextStorage
 
 from ._flower_internals import begin_run, copy_context, transmit
 
@@ -21,6 +26,7 @@ class Federation(Grid):
 
     A node handles a message as soon as it is pushed. Every message, reply and context goes
     through Flower's serialisation, so nodes share nothing with the server or with each other.
+    The files in which nodes keep a large state are removed with the federation.
 
     Parameters
     ----------
@@ -57,6 +63,8 @@ class Federation(Grid):
         self._ids = map(str, itertools.count(1))
         self._lock = threading.Lock()  # The legacy server sends from a thread for each client.
         self.bytes_up = self.bytes_down = 0
+        self._files: set[str] = set()
+        weakref.finalize(self, _remove_files, self._files)
         self.contexts = {
             _FIRST_NODE_ID + i: Context(
                 run_id=self._run.run_id,
@@ -98,10 +106,19 @@ class Federation(Grid):
         try:
             reply = self._app(message, context)
         except Exception as error:
+            if self._raise_errors and _bypassed_the_mod(message, error):
+                raise TypeError(
+                    f"node {node} failed on a compressed {message.metadata.message_type!r} message "
+                    "that no mod had unpacked. List fedcomp's first, for the whole app: "
+                    "ClientApp(mods=[fedcomp.compression_mod, ...]). In a real run, the server "
+                    "would warn, and serve this node uncompressed"
+                ) from error
             if self._raise_errors:
                 raise
             reason = "".join(traceback.format_exception_only(error)).strip()
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+        finally:
+            self._files |= ContextStorage(context).files()
         self.contexts[node] = copy_context(context)
         return reply
 
@@ -121,3 +138,16 @@ class Federation(Grid):
         ttl: float | None = None,
     ) -> Message:
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+
+def _bypassed_the_mod(message: Message, error: Exception) -> bool:
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    is_still_packed = bool(records.payloads(message.content)) and mod.__name__ not in modules
+    return is_still_packed or (isinstance(error, TypeError) and records.STYPE in str(error))
+
+
+def _remove_files(tokens: set[str]) -> None:
+    for token in tokens:
+        spill.remove(token)

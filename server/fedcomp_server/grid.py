@@ -103,8 +103,11 @@ class CompressedGrid(Grid):
     def _exchange(self, messages: list[Message], timeout: float | None) -> dict[Exchange, Message]:
         with self._loop.lock:  # The legacy server sends from a thread for each client.
             exchanges = self._start(messages)
+            refused = {
+                e: self._transport.not_taken(e) for e in exchanges if not self._transport.ids[e]
+            }
         try:
-            return self._loop.finish(exchanges, timeout)
+            return self._loop.finish(exchanges, timeout) | refused
         finally:
             with self._loop.lock:
                 self._close_finished()

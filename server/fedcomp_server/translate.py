@@ -35,13 +35,13 @@ def to_instructions(messages: Sequence[Message], compress_queries: bool) -> list
 
     def instruction(message: Message) -> Instruction:
         content, task = message.content, records.task_of(message)
-        is_query = task is Task.QUERY
-        task = Task.OTHER if is_query and not compress_queries else task
+        meta = message.metadata
+        task = Task.OTHER if task is Task.QUERY and not compress_queries else task
         found = {key: describe_once(r, task) for key, r in content.array_records.items()}
         if task is Task.QUERY and not any(record.arrays for record in found.values()):
             found[records.INVITATION_KEY] = _INVITATION
         clipping = privacy.clients_clip(content), privacy.clipping_norm(content)
-        return Instruction(message.metadata.dst_node_id, task, found, *clipping, is_query, message)
+        return Instruction(meta.dst_node_id, task, found, *clipping, meta.message_type, message)
 
     return list(map(instruction, messages))
 

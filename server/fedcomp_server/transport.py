@@ -64,6 +64,11 @@ class GridTransport:
         reply.content = translate.unpacked(reply.content, outcome.records)
         return reply if is_first else Message(reply.content, reply_to=original)
 
+    def not_taken(self, exchange: Exchange) -> Message:
+        """Return the error that Flower gives for a message that the SuperLink has refused."""
+        error = Error(ErrorCode.MESSAGE_UNAVAILABLE, "the SuperLink did not take the message")
+        return Message(error, reply_to=exchange.instruction.source)
+
     def pull_strays(self, ids: Sequence[str]) -> list[Message]:
         """Return replies that no exchange waits for, with an error for any that is packed."""
         return list(map(_stray, self._grid.pull_messages(ids))) if ids else []

@@ -155,8 +155,6 @@ def damage(reply, context):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lose_state, "lost its state"),
-        (lose_update, "has been lost"),
         (fail, "out of battery"),
         (damage, "the norm cannot be nan"),
     ],
@@ -226,3 +224,15 @@ def test_the_legacy_api_keeps_its_weights_and_metrics(name, workflow):
     start = small_model()["layer.weight"]
     assert relative_error(ours[0] - start, plain[0] - start) < 0.001
     assert ours[1:] == plain[1:]
+
+
+@pytest.mark.parametrize("nth", [1, 2])
+@pytest.mark.parametrize("fault", [lose_state, lose_update])
+@pytest.mark.recovers
+def test_a_client_that_loses_its_update_trains_again_and_uploads_exactly(fault, nth):
+    lab = scaled_lab(Wire(lambda c, n, *rest: fault(*rest) if (c, n) == (1, nth) else rest[0]))
+    replies = exchange(lab.grid(uplink="qsgd_max_norm_two_scale"), ZEROS, range(3))
+    assert [len(lab.seen[client]) for client in range(3)] == [1, 2, 1]
+    np.testing.assert_array_equal(replies[1]["weight"], lab.replied[1][-1]["weight"])
+    assert relative_error(replies[0]["weight"], lab.replied[0][-1]["weight"]) < 0.02
+    assert list(lab.federation.contexts[FIRST + 1].state) == ["fedcomp"]

@@ -38,7 +38,7 @@ def test_no_reply_is_further_from_the_servers_model_than_the_clipping_norm(prese
 @pytest.mark.parametrize("uplink", [None, "entropy(bits=0.2)", "feedback(inner=topk)"])
 @pytest.mark.parametrize("kind", ["Fixed", "Adaptive"])
 def test_one_clients_data_moves_the_sum_by_no_more_than_the_norm(kind, uplink):
-    """The neighbours differ in one client, which trains in its own way or not at all."""
+    """The neighbours differ in one client, which trains in its own way or hardly at all."""
 
     class Still(flower.FedAvg):
         def configure_train(self, server_round, arrays, config, grid):
@@ -64,7 +64,7 @@ def test_one_clients_data_moves_the_sum_by_no_more_than_the_norm(kind, uplink):
         lab.run(small_model(), 3, private, uplink=uplink, seed=0)
         return found, inner.norms
 
-    without, norms = means(lambda x: 1e-6 * x)
+    without, norms = means(lambda x: normal(*x.shape, scale=1e-7))
     for change in lambda x: normal(*x.shape, seed=5), lambda x: -x, lambda x: 9 * (x == x.max()):
         for ours, theirs, norm in zip(means(change)[0], without, norms, strict=True):
             assert 0 < 3 * length(ours, theirs) < 1.001 * norm

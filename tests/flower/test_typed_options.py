@@ -4,6 +4,7 @@ import pytest
 from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
+from fedcomp._sync.config import Config
 from lab import FIRST, Lab, exchange, small_model
 
 
@@ -54,3 +55,32 @@ def test_a_node_may_give_its_cap_with_a_unit():
     lab.federation.contexts[FIRST].node_config["fedcomp-max-upload-bytes"] = "1.5 kB"
     exchange(grid := lab.grid(), small_model(), [0])
     assert 1000 < grid.traffic.bytes_up <= 1500
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ({"uplink": "FP16"}, {"uplink": "float16"}),
+        ({"downlink": "int8"}, {"downlink": "quantize(bits=8)"}),
+        ({"max_upload_bytes": "1.5M"}, {"max_upload_bytes": 1_500_000}),
+        ({"max_upload_bytes": "50,000"}, {"max_upload_bytes": 50_000}),
+        *(({"ratio": text}, {"ratio": 101}) for text in ("101:1", "1 : 101", "x101")),
+    ],
+)
+def test_everyday_spellings(typed, clean, caplog):
+    assert Config.build(**typed) == Config.build(**clean)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("typed", "warning"),
+    [
+        ({"uplink": "feedback(topk(0.01))"}, "write sparse_rate=0.99"),
+        ({"max_upload_bytes": "50.000"}, "read as 50 bytes"),
+        ({"max_upload_bytes": 50.000}, "read as 50 bytes"),
+        ({"max_upload_bytes": "5 Mb"}, "read as 5,000,000 bytes, not as bits"),
+    ],
+)
+def test_an_ambiguous_option_says_how_it_was_read(typed, warning, caplog):
+    Config.build(**typed)
+    assert warning in caplog.text

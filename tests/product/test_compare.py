@@ -10,7 +10,7 @@ import torch
 from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
-from fedcomp._cli.compare import bits_per_second
+from fedcomp._cli.bandwidth import bits_per_second
 from fedcomp._compressors.parts.normal_rounding import bits_for
 from helpers import normal
 from lab import Lab
@@ -36,7 +36,7 @@ def test_each_figure_is_that_of_the_real_payload(command):
     figures = json.loads(said.out)
     assert figures["values"] == 60201
     assert len(figures["methods"]) > 8
-    assert "method" in said.err  # The progress bar stays out of the JSON.
+    assert not said.err  # Not even a progress bar, since this is no terminal.
     for row in figures["methods"]:
         data = fedcomp.encode(UPDATE, row["spec"], seed=0)
         found, wanted = (
@@ -152,7 +152,18 @@ def test_a_wrong_option(option, cause, command):
 
 
 @pytest.mark.parametrize(
-    "text", ["16", " 16 Mbps", "16mbit/s", "16M", "1.6e1", "2MB/s", "2 mbytes/s", "16000 kb/s"]
+    "text",
+    [
+        "16",
+        " 16 Mbps",
+        "16mbit/s",
+        "16M",
+        "1.6e1",
+        "2MB/s",
+        "2 mbytes/s",
+        "16000 kb/s",
+        "1953.125 KiB/s",
+    ],
 )
 def test_bandwidth_as_typed(text):
     assert bits_per_second(text) == 16e6

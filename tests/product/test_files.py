@@ -177,7 +177,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, command):
     ("words", "cause"),
     [
         ("encode missing out", "missing: No such file"),
-        ("encode . out", "Is a directory"),
+        ("encode . out", "without a file of weights"),
         ("encode model nowhere/out", "no folder"),
         ("encode model .", "not an ordinary file"),
         ("encode model out --method quantise", "did you mean quantize"),

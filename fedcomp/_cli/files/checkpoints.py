@@ -1,81 +1,99 @@
-"""Finds the model in a file from ``torch.save``, without running anything in it."""
+"""Loads a file from ``torch.save``, without running anything in it."""
 
 import importlib
 import importlib.util
 import pickle
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedcomp._output import FileError
 
 from .contents import Contents
+from .entries import find_model
 
-_MODEL_KEYS = "state_dict", "model_state_dict", "model", "module", "net", "weights"
-# A training script's options and best score. ``weights_only`` would refuse the file for these.
-_BESIDE_MODELS = (
-    *("argparse.Namespace", "numpy.dtype"),
-    *("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"),
-)
+_MOST_CLASSES = 100
 
 
 class _Unread:
-    """Stands in for each of those, and does nothing with what the file gives it."""
+    """Stands in for any class or function that a file names, and only keeps what it is given."""
+
+    arguments: Any = ()
+    state: Any = ()
 
     def __init__(self, *arguments: object) -> None:
-        pass
+        self.arguments = arguments
 
     def __setstate__(self, state: object) -> None:
-        pass
+        self.state = state
 
 
-def read_checkpoint(path: Path) -> Contents:
+class _SavedArray(_Unread):
+    """Stands in for NumPy's function that rebuilds an array."""
+
+    def values(self) -> object:
+        _, shape, dtype, is_fortran, data = self.state
+        dtype = np.dtype(dtype.state[1] + dtype.arguments[0])
+        if dtype.kind not in "biufc":
+            return None
+        return np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
+
+
+def read_checkpoint(path: Path, keys: Sequence[str]) -> Contents:
     if importlib.util.find_spec("torch") is None:
         raise FileError(f"{path} is a PyTorch checkpoint, and torch is not installed")
-    torch = importlib.import_module("torch")
-    try:
-        stand_ins = torch.serialization.safe_globals([(_Unread, name) for name in _BESIDE_MODELS])
-        # An open file, because torch chooses another reader for some names.
-        with path.open("rb") as file, stand_ins, warnings.catch_warnings(action="ignore"):
-            saved = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if not (found := re.search(r"GLOBAL ([\w.]+)", str(error))):
-            raise
-        raise FileError(
-            f"{path} needs {found[1]}, and loading that could run code. "
-            "Save model.state_dict() alone"
-        ) from error
-    notes = []
-    while isinstance(saved, Mapping) and (key := _model_key(saved)):
-        if others := [str(other) for other in saved if other != key]:
-            notes.append(f"took {key!r}, and left out {_listed(others)}")
-        saved = saved[key]
-    leaves: dict[str, Any] = {}
-    for name, leaf in _leaves(saved, ""):
-        if name in leaves:
-            raise FileError(f"{path} has two entries that would both be named {name!r}")
-        leaves[name] = leaf
-    if others := [name for name, x in leaves.items() if not torch.is_tensor(x)]:
-        notes.append(f"left out what is not a tensor: {_listed(others)}")
-    return Contents({name: x for name, x in leaves.items() if torch.is_tensor(x)}, notes)
+    torch, unread = importlib.import_module("torch"), list[str]()
+
+    def tensor_in(leaf: object) -> object:
+        if isinstance(leaf, _SavedArray):
+            return leaf.values()
+        return leaf if torch.is_tensor(leaf) else None
+
+    found = find_model(_load(torch, path, unread), tensor_in, keys, path)
+    if unread and not found.arrays:
+        raise _needs(path, unread[0])
+    return found
 
 
-def _model_key(saved: Mapping[Any, Any]) -> str | None:
-    return next((key for key in _MODEL_KEYS if isinstance(saved.get(key), Mapping)), None)
+def _load(torch: Any, path: Path, unread: list[str]) -> object:
+    """Torch names one class that it refuses at a time, which then gets a stand-in."""
+    while True:
+        stand_ins = [
+            (type(name, (_SavedArray if name.endswith("y._reconstruct") else _Unread,), {}), name)
+            for name in unread
+        ]
+        try:
+            allowed = torch.serialization.safe_globals(stand_ins)
+            # An open file, because torch chooses another reader for some names.
+            with path.open("rb") as file, allowed, warnings.catch_warnings(action="ignore"):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            if not (found := re.search(r"GLOBAL ([\w.]+)", str(error))):
+                raise _unsupported(path, error, unread) from error
+            if found[1] in unread or len(unread) >= _MOST_CLASSES:
+                raise _needs(path, found[1]) from error
+            unread.append(found[1])
 
 
-def _leaves(saved: object, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(saved, list | tuple):
-        saved = {i if name else f"arr_{i}": item for i, item in enumerate(saved)}
-    if isinstance(saved, Mapping):
-        for key, item in saved.items():
-            yield from _leaves(item, f"{name}.{key}" if name else str(key))
-    else:
-        yield name or "arr_0", saved
+def _needs(path: Path, name: str) -> FileError:
+    return FileError(
+        f"{path} needs {name}, and loading that could run code. Save model.state_dict() alone"
+    )
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return ", ".join(map(repr, names[:4])) + more
+def _unsupported(path: Path, error: Exception, unread: list[str]) -> Exception:
+    if "Unsupported operand" in str(error):
+        return FileError(
+            f"{path} has a pickle protocol that torch cannot load safely. Save it again without "
+            "pickle_protocol=, or as .safetensors"
+        )
+    if unread:
+        return _needs(path, unread[-1])
+    if zipfile.is_zipfile(path):
+        return FileError(f"{path} holds objects that torch cannot load safely. Save a state_dict")
+    return ValueError("it cannot be unpickled")

@@ -80,5 +80,6 @@ def _instruction(task: Task, order: Order) -> Instruction:
         {_KEYS[task]: translate.describe(to_record(order.ins.parameters))},
         privacy.clients_clip(config),
         privacy.clipping_norm(config),
+        task.name.lower(),
         source=order,
     )

@@ -8,7 +8,6 @@ Everything is on 127.0.0.1, and is ended afterwards.
 import argparse
 import contextlib
 import json
-import os
 import signal
 import socket
 import socketserver
@@ -21,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .superlink import free_port, private_environment, running, superlink
+from .superlink import free_port, kill, private_environment, running, superlink
 
 _SECONDS_FOR_A_ROUND = 600
 
@@ -100,7 +99,7 @@ def rounds(
             before = now
             if restart and number == 1:
                 time.sleep(2)
-                os.killpg(second.pid, signal.SIGKILL)
+                kill(second)
                 start_node()
 
 

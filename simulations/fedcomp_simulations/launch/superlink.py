@@ -5,10 +5,13 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import sysconfig
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from fedcomp_simulations.workloads.cache import cache_folder
 
 _STARTUP_SECONDS = 90
 
@@ -21,6 +24,8 @@ def private_environment(home: Path) -> dict[str, str]:
     return {
         **os.environ,
         "HOME": str(home),
+        "USERPROFILE": str(home),  # The same, on Windows.
+        "XDG_CACHE_HOME": str(cache_folder().parent),  # Compiled kernels and models outlive it.
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
         "FLWR_HOME": str(home / "flwr"),
         "FLWR_TELEMETRY_ENABLED": "0",
@@ -51,9 +56,17 @@ def running(
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(15)
+        kill(process)
+        process.wait()
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """End a server at once, with whatever it has started."""
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+    else:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @contextlib.contextmanager
