@@ -11,7 +11,7 @@ import numpy as np
 from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.base import Compressor
-from fedcomp._compressors.catalog import built_in
+from fedcomp._compressors.catalog import built_in, users_own
 from fedcomp._payload.trial import Trial, measure
 from fedcomp._rate import steps
 from fedcomp._rate.preset_controller import PresetController
@@ -20,7 +20,7 @@ from fedcomp._rate.statistics import RoundStats, UpdateStats
 from fedcomp._spec import options
 from fedcomp._sync.uplink.sampler import stats_between
 
-from . import bandwidth, inputs
+from . import bandwidth, forecast, inputs
 from .comparison import plot, print_comparison
 from .errors import UsageError, check_plot_path, compressor, positive
 from .files.contents import listed
@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="for the rounding; default: 0")
     add("--plot", type=Path, metavar="FILE", help="draw error against bits, as .png, .svg or .pdf")
     add("--json", action="store_true", help="print JSON, for scripts")
+    forecast.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -77,7 +78,10 @@ def run(arguments: argparse.Namespace) -> None:
     _candidates(arguments.methods or (), RoundStats(arguments.clients))  # Before the slow reading.
     if arguments.plot:
         check_plot_path(arguments.plot, *paths)
-    update, stats = _update(paths, arguments)
+    forecast.check(arguments)
+    update, stats, model = _update(paths, arguments)
+    whole_run = forecast.forecast(model, update, arguments, rate) if arguments.rounds else None
+    del model
     values = sum(x.size for x in update.values())
     specs = arguments.methods or (*_METHODS, *(_SLOW_METHODS if values <= _LARGE else ()))
     if not arguments.methods and values > _LARGE:
@@ -109,11 +113,14 @@ def run(arguments: argparse.Namespace) -> None:
         "bits_per_second": rate,
         "clients": arguments.clients,
         "methods": rows,
+        "forecast": whole_run,
     }
     if arguments.json:
         print_json(figures)
     else:
         print_comparison(figures, is_measured=bool(stats))
+        if whole_run:
+            forecast.print_forecast(whole_run, arguments)
     if arguments.plot:
         plot(rows, arguments.plot)
         remark(f"plot written to {arguments.plot}")
@@ -129,7 +136,7 @@ def _candidates(specs: Sequence[str], stats: RoundStats) -> list[_Candidate]:
         elif word == "all":
             found += [
                 _Candidate(m.name, m.compressor)
-                for m in built_in()
+                for m in (*built_in(), *users_own())
                 if m.compressor.accepts_negative
             ]
         elif word == "lossless":
@@ -141,13 +148,15 @@ def _candidates(specs: Sequence[str], stats: RoundStats) -> list[_Candidate]:
 
 def _update(
     paths: list[Path], arguments: argparse.Namespace
-) -> tuple[dict[str, Array], dict[str, UpdateStats]]:
-    """Return the update, and what a server would measure of it if the model is known too."""
+) -> tuple[dict[str, Array], dict[str, UpdateStats], dict[str, Array]]:
+    """Return the update, what a server would measure of it, and for a forecast, the model."""
+    model = {}
     files, stats = inputs.read_all(paths, arguments.key, arguments.plot), {}
     update = files[0].arrays
     if len(files) == 2:
         update = files[0].arrays = aligned(files, paths, only_common=arguments.common)
         stats = stats_between(update, files[1].arrays)
+        model = dict(update) if arguments.rounds else {}
         update = difference(update, files[1].arrays)
     floats = {name: x for name, x in update.items() if tensors.is_float(x.dtype)}
     exact = [name for name, x in floats.items() if not tensors.can_round(x)]
@@ -159,7 +168,7 @@ def _update(
         inputs.say_notes(path, contents)
     if exact:
         remark(f"NaN or extreme values travel exactly: {exact[0]!r} and {len(exact) - 1} more")
-    return update, stats
+    return update, stats, model
 
 
 def _statistics(update: Mapping[str, Array]) -> list[str]:

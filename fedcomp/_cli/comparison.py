@@ -48,7 +48,7 @@ def print_comparison(figures: Mapping[str, Any], *, is_measured: bool) -> None:
         print(
             f"A preset's row is {rate}, with --clients {clients}.\nA run adapts it each round, and "
             "later rounds usually cost less than early ones.\nDownloads are compressed too, though "
-            "a client's first takes about 8 bits a value."
+            "a client's first takes about 5 bits a value.\nTo forecast a whole run, pass --rounds."
         )
 
 

@@ -1,6 +1,7 @@
 """Draw quality against total bytes, for the presets and other libraries' methods."""
 
 import argparse
+import functools
 import importlib.util
 import os
 from pathlib import Path
@@ -9,7 +10,7 @@ from fedcomp._spec.options import split
 from fedcomp._sync.config import Config
 from fedcomp_simulations.workloads.catalog import PRETRAINED_GPT, SCHEDULES, WITHOUT_FASHION
 
-from . import workloads
+from . import plugins, workloads
 from .errors import UsageError, check_plot_path, positive
 from .text import progress
 
@@ -79,7 +80,8 @@ def run(arguments: argparse.Namespace) -> None:
         from fedcomp_simulations.workloads.gpt import pretrain
 
         pretrain(arguments.device)  # Once, rather than in each process.
-    trained = curves.train_all(missing, arguments.out, arguments.jobs, workloads.options(arguments))
+    how = workloads.options(arguments), functools.partial(plugins.load, arguments.modules)
+    trained = curves.train_all(missing, arguments.out, arguments.jobs, *how)
     for _ in progress(trained, total=len(missing), unit="run"):
         pass
     print(*curves.table(runs, arguments.out), sep="\n")

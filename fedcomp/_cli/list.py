@@ -2,7 +2,7 @@
 
 import argparse
 
-from fedcomp._compressors.catalog import built_in
+from fedcomp._compressors.catalog import built_in, users_own
 from fedcomp._spec.registry import fold, suggest
 
 from .errors import UsageError
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    methods = built_in()
+    methods = [*built_in(), *users_own()]
     if arguments.name:
         hint = suggest(arguments.name, [method.name for method in methods])
         methods = [method for method in methods if fold(method.name) == fold(arguments.name)]

@@ -1,10 +1,11 @@
 """What there is to say about each built-in method."""
 
+import contextlib
 import inspect
 import re
 from typing import NamedTuple
 
-from fedcomp._spec.registry import REGISTRY, signature
+from fedcomp._spec.registry import REGISTRY, load_entry_points, signature
 
 from .base import Compressor, from_spec
 from .predicates import Predicate
@@ -29,10 +30,21 @@ class Method(NamedTuple):
 
 def built_in() -> list[Method]:
     """Return a method for each name that fedcomp itself gives a compressor, in order of name."""
+    return _described(built_in=True)
+
+
+def users_own() -> list[Method]:
+    """Return the imported and installed compressors that work with their default arguments."""
+    load_entry_points()
+    return _described(built_in=False)
+
+
+def _described(*, built_in: bool) -> list[Method]:
     methods = []
     for name, factory in sorted(REGISTRY.values(), key=lambda entry: entry[0]):
         is_condition = isinstance(factory, type) and issubclass(factory, Predicate | When)
-        if factory.__module__.startswith("fedcomp.") and not is_condition:
+        if factory.__module__.startswith("fedcomp.") == built_in and not is_condition:
             text = (inspect.getdoc(factory) or "").replace("``", "")
-            methods.append(Method(name, from_spec(name), signature(name), text))
+            with contextlib.suppress(ValueError):
+                methods.append(Method(name, from_spec(name), signature(name), text))
     return methods

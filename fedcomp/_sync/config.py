@@ -20,7 +20,7 @@ from fedcomp._spec.options import matches
 
 from .uplink.guide import Protection
 
-_PRESET_NAMES = "lossless", *PRESETS, "off"
+PRESET_NAMES = "lossless", *PRESETS, "off"
 _COARSEST_AT_A_FIXED_RATE = 1
 _FINE_UPLINK = Entropy(bits=NOT_AVERAGED_BITS, min_bytes=2048)
 
@@ -98,7 +98,7 @@ class Config:
         """Read options as users type them. Wrong ones are refused here, before any round."""
         preset = "balanced" if options.word(preset) == "" else options.word(preset)
         config = cls(
-            arguments.choice("preset", preset, _PRESET_NAMES),
+            arguments.choice("preset", preset, PRESET_NAMES),
             _checked("uplink", uplink),
             _checked("downlink", downlink),
             options.ratio(ratio),
@@ -263,7 +263,7 @@ def _checked(direction: str, spec: Compressor | str | None) -> Compressor | None
     except TypeError as error:
         raise TypeError(f"{direction}: {error}") from error
     except ValueError as error:
-        if (name := options.word(str(spec)).lower()) in _PRESET_NAMES:
+        if (name := options.word(str(spec)).lower()) in PRESET_NAMES:
             raise ValueError(f"{direction}: {name!r} is a preset: pass preset={name!r}") from error
         raise ValueError(f"{direction}: {error}") from error
     options.warn_if_little_is_dropped(str(compressor))

@@ -1,5 +1,6 @@
-"""An in-process Flower federation for tests: real apps, mods and serialisation, and no Ray."""
+"""Flower federations in one process: real apps, mods and serialisation, and no Ray."""
 
 from ._federation import Federation
+from ._trials import AppError, Trial, try_app
 
-__all__ = ["Federation"]
+__all__ = ["AppError", "Federation", "Trial", "try_app"]

@@ -61,7 +61,7 @@ class Federation(Grid):
         self._run = begin_run(run_id=1)
         self._replies: dict[str, Message] = {}
         self._ids = map(str, itertools.count(1))
-        self._lock = threading.Lock()  # The legacy server sends from a thread for each client.
+        self._lock = threading.RLock()  # The legacy server sends from a thread for each client.
         self.bytes_up = self.bytes_down = 0
         self._files: set[str] = set()
         weakref.finalize(self, _remove_files, self._files)

@@ -14,19 +14,33 @@ _LARGEST = 1e300
 Line = Sequence[tuple[float, float | None]]
 
 
-def chart(lines: Mapping[str, Line], *, by_bytes: bool = False, of_bytes: bool = False) -> bytes:
-    """Draw a line in each colour, against rounds or else cumulative bytes. None leaves a gap."""
+def chart(
+    lines: Mapping[str, Line],
+    *,
+    by_bytes: bool = False,
+    of_bytes: bool = False,
+    overlay: bool = False,
+) -> bytes:
+    """Draw a line in each colour, against rounds or else cumulative bytes. None leaves a gap.
+
+    An ``overlay`` compares runs, so it is scaled to their range, and to their bytes' logarithm.
+    """
     figure = Figure(figsize=(5, 2.7), layout="constrained")
     axes = figure.subplots()
     for colour, line in lines.items():
         ys = [math.nan if y is None or abs(y) > _LARGEST else y for _, y in line]
         marker = "." if len(line) <= 120 else ""
         axes.plot([x for x, _ in line], ys, color=colour, marker=marker, linewidth=1.3)
-    if by_bytes:
+    if by_bytes and overlay:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
+        axes.xaxis.set_minor_formatter("")
+    elif by_bytes:
         axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if not (by_bytes or overlay):
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     if of_bytes:
         axes.yaxis.set_major_formatter(EngFormatter(unit="B"))

@@ -6,7 +6,7 @@ import logging
 import multiprocessing
 import os
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,13 +32,20 @@ class Run(NamedTuple):
 
 
 def train_all(
-    runs: Sequence[Run], folder: Path, jobs: int, options: Mapping[str, Any]
+    runs: Sequence[Run],
+    folder: Path,
+    jobs: int,
+    options: Mapping[str, Any],
+    prepare: Callable[[], object],
 ) -> Iterator[Run]:
-    """Train each run on one thread of a process, so that ``jobs`` does not change the result."""
+    """Train each run on one thread of a process, so that ``jobs`` does not change the result.
+
+    Each process calls ``prepare`` first.
+    """
     context = multiprocessing.get_context("spawn")
     before = os.environ.get("OMP_NUM_THREADS")
     os.environ["OMP_NUM_THREADS"] = "1"
-    pool = ProcessPoolExecutor(jobs, context)
+    pool = ProcessPoolExecutor(jobs, context, prepare)
     try:
         for future in as_completed([pool.submit(_train, run, folder, options) for run in runs]):
             yield future.result()

@@ -31,8 +31,9 @@ def main(grid: Grid, context: Context) -> None:
         remembered.clear()
         if isinstance(strategy, CompressedStrategy) and server_round:
             line |= vars(strategy.traffic.rounds[-1])
-        with Path(str(config["result-file"])).open("a") as file:
-            print(json.dumps(line), file=file)
+        if config["result-file"]:
+            with Path(str(config["result-file"])).open("a") as file:
+                print(json.dumps(line), file=file)
 
     fedavg = FedAvg(fraction_evaluate=0, train_metrics_aggr_fn=note_replies)
     preset = str(config["preset"])

@@ -1,0 +1,170 @@
+"""Runs the real protocol on a sample of a model, with a stand-in for training, to count bytes.
+
+Each update has the magnitudes of the user's one. A part of its signs lasts and the rest are drawn
+afresh, and it undoes a usual share of the download's rounding, which is what steers the presets.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Array
+from fedcomp._sync import tensor_roles
+from fedcomp._sync.client import ClientSession, Missed, Received
+from fedcomp._sync.client_state import ClientState, Shelf
+from fedcomp._sync.config import Config
+from fedcomp._sync.exchange import Exchange
+from fedcomp._sync.messages import Done, Instruction, Record, Reply, Task
+from fedcomp._sync.server import ServerSession
+from fedcomp._sync.state_container import Buffer
+
+# Long and short tensors are sampled apart: this many of each, cut to about this many values.
+_TENSORS, _VALUES = 8, 2**15
+_LASTING_SHARE, _STIFFNESS = 0.4, 0.002
+
+
+class Sample(NamedTuple):
+    """A tensor's values and update, and how many of the model's tensors its bytes stand for."""
+
+    values: Array
+    update: Array
+    weight: float
+
+
+class Exchanged(NamedTuple):
+    """One client's bytes in one round, for the whole model."""
+
+    round: int
+    is_first: bool
+    up: float
+    down: float
+
+
+def sample_of(model: Mapping[str, Array], update: Mapping[str, Array]) -> list[Sample]:
+    """Tensors are drawn in proportion to their size. Those that travel exactly are left out."""
+    rng, found = np.random.default_rng(0), []
+    floats = [
+        n
+        for n, x in model.items()
+        if not tensor_roles.must_be_exact(x) and tensors.can_round(update[n])
+    ]
+    for is_short in False, True:
+        names = [name for name in floats if tensor_roles.is_short(model[name].shape) == is_short]
+        # Ordered by how much of each moves, evenly spaced picks cover every kind of tensor.
+        names.sort(key=lambda name: _moving_share(update[name]))
+        ends = np.cumsum([model[name].size for name in names])
+        shares = {name: float(model[name].size) for name in names}
+        if len(names) > _TENSORS:
+            shares = defaultdict(float)
+            for at in np.searchsorted(ends, (np.arange(_TENSORS) + 0.5) / _TENSORS * ends[-1]):
+                shares[names[at]] += ends[-1] / _TENSORS
+        for name, values in shares.items():
+            x, change = (
+                tensors.cast(y, tensors.FLOAT32) for y in _cut(model[name], update[name], rng)
+            )
+            found.append(Sample(x, change, values / x.size))
+    return found
+
+
+def rehearse(
+    samples: Sequence[Sample],
+    config: Config,
+    rounds: int,
+    cohort: int,
+    clients: int,
+    *,
+    norm: float | None,
+) -> list[Exchanged]:
+    """Clients are told to clip if there is a ``norm``."""
+    logging.disable(logging.WARNING)
+    try:
+        return _Rehearsal(samples, config, norm).run(rounds, cohort, clients)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _moving_share(update: Array) -> float:
+    magnitudes = abs(update.reshape(-1)[:: update.size // 4099 + 1].astype(float))
+    return float(magnitudes.mean() ** 2 / ((magnitudes**2).mean() or 1))
+
+
+def _cut(x: Array, update: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Keep random rows and columns of the first two axes."""
+    for axis in range(min(x.ndim, 2)):
+        excess = x.size / _VALUES
+        share = 1 / (excess**0.5 if axis == 0 and x.ndim > 1 else excess)
+        if share < 1:
+            kept = np.sort(rng.permutation(x.shape[axis])[: max(round(share * x.shape[axis]), 1)])
+            x, update = x.take(kept, axis), update.take(kept, axis)
+    return x, update
+
+
+class _Storage(dict[tuple[Shelf, str], bytes]):
+    def read(self, shelf: Shelf, name: str) -> Buffer | None:
+        return self.get((shelf, name))
+
+    def write(self, shelf: Shelf, name: str, pieces: Sequence[Buffer]) -> None:
+        self[shelf, name] = b"".join(pieces)
+
+    def remove(self, shelf: Shelf, name: str) -> None:
+        self.pop((shelf, name), None)
+
+
+class _Rehearsal:
+    def __init__(self, samples: Sequence[Sample], config: Config, norm: float | None) -> None:
+        self._samples, self._norm = {str(i): x for i, x in enumerate(samples)}, norm
+        self._session, self._rng = ServerSession(config), np.random.default_rng(0)
+        self._session.adopts = True
+        self._model = {name: sample.values for name, sample in self._samples.items()}
+        self._storages: dict[int, _Storage] = defaultdict(_Storage)
+
+    def run(self, rounds: int, cohort: int, clients: int) -> list[Exchanged]:
+        found = []
+        for number in range(rounds):
+            records, total = {"": Record.of(self._model)}, dict.fromkeys(self._model, np.float32(0))
+            nodes = self._rng.choice(clients, cohort, replace=False).tolist()
+            asked = [
+                Instruction(n, Task.TRAIN, records, bool(self._norm), self._norm) for n in nodes
+            ]
+            for node, exchange in zip(nodes, self._session.open(asked), strict=True):
+                self._session.note_format(node, 2)
+                is_first, before = node not in self._storages, self._bytes()
+                for name, tensor in self._answer(exchange, node).records[""].items():
+                    total[name] += tensor.decode() / np.float32(cohort)
+                found.append(Exchanged(number, is_first, *(self._bytes() - before)))
+            self._session.note_answer()
+            mean = {name: np.asarray(x) for name, x in total.items()}
+            self._model = mean | self._session.adopt(mean)
+        return found
+
+    def _bytes(self) -> Array:
+        layers = self._session.ledger.journal.layers[""]
+        counts = [(layers[name].bytes_up, layers[name].bytes_down) for name in self._samples]
+        return np.asarray([sample.weight for sample in self._samples.values()] @ np.array(counts))
+
+    def _answer(self, exchange: Exchange, node: int) -> Done:
+        outcome = None
+        while not isinstance(outcome, Done):
+            client = ClientSession(ClientState(self._storages[node], run_id=1), node)
+            received = client.receive(exchange.next_attempt().payloads)
+            if isinstance(received, Missed):
+                outcome = exchange.step(Reply(miss=received.payload))
+                continue
+            assert isinstance(received, Received)
+            trained = {
+                name: self._trained(name, x.values()) for name, x in received.models[""].items()
+            }
+            outcome = exchange.step(Reply(client.reply({"": trained}, {})))
+            assert isinstance(outcome, Done), outcome
+        return outcome
+
+    def _trained(self, name: str, x: Array) -> Array:
+        update = self._samples[name].update
+        signs = self._rng.integers(2, size=x.shape, dtype=np.int8) * 2 - 1
+        fresh = np.float32((1 - _LASTING_SHARE**2) ** 0.5) * signs + np.float32(_LASTING_SHARE)
+        undone = np.float32(_STIFFNESS) * (x - self._model[name]) * (update != 0)
+        return np.asarray(x + update * fresh - undone)

@@ -1,0 +1,1 @@
+"""Federated LoRA fine-tuning of a language model, compressed by fedcomp."""
