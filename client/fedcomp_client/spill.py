@@ -34,7 +34,7 @@ def is_token(value: object) -> bool:
 
 
 def write(pieces: Sequence[Buffer], token: str | None) -> str:
-    """Replace a token's file in one step, or start a new one. Return the token."""
+    """Replace a token's file with a whole new one, or start a new one. Return the token."""
     token = token or secrets.token_hex(16)
     folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     _sweep(token, sum(map(len, pieces)))
@@ -42,6 +42,7 @@ def write(pieces: Sequence[Buffer], token: str | None) -> str:
     try:
         with open(descriptor, "wb") as file:
             file.writelines(pieces)
+        remove(token)  # Renaming over a file makes ext4 write the new one out at once.
         os.replace(partial, _path(token))
     finally:
         Path(partial).unlink(missing_ok=True)

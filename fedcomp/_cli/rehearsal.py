@@ -125,7 +125,8 @@ class _Rehearsal:
     def run(self, rounds: int, cohort: int, clients: int) -> list[Exchanged]:
         found = []
         for number in range(rounds):
-            records, total = {"": Record.of(self._model)}, dict.fromkeys(self._model, np.float32(0))
+            records = {"": Record.of(self._model)}
+            mean = {name: np.zeros_like(x) for name, x in self._model.items()}
             nodes = self._rng.choice(clients, cohort, replace=False).tolist()
             asked = [
                 Instruction(n, Task.TRAIN, records, bool(self._norm), self._norm) for n in nodes
@@ -134,10 +135,9 @@ class _Rehearsal:
                 self._session.note_format(node, 2)
                 is_first, before = node not in self._storages, self._bytes()
                 for name, tensor in self._answer(exchange, node).records[""].items():
-                    total[name] += tensor.decode() / np.float32(cohort)
+                    mean[name] += tensor.decode() / np.float32(cohort)
                 found.append(Exchanged(number, is_first, *(self._bytes() - before)))
             self._session.note_answer()
-            mean = {name: np.asarray(x) for name, x in total.items()}
             self._model = mean | self._session.adopt(mean)
         return found
 

@@ -191,6 +191,7 @@ class _StrategyGrid(CompressedGrid):
 
     def __init__(self, grid: Grid, run: Run, weight_key: str | None) -> None:
         self._training = False
+        self._last_replies: list[Message] = []
         self._attach(grid, run)
         self._transport.weight_key = weight_key
 
@@ -199,7 +200,11 @@ class _StrategyGrid(CompressedGrid):
     ) -> Iterable[Message]:
         messages = list(messages)
         self._training = Task.TRAIN in map(records.task_of, messages)
-        return super().send_and_receive(messages, timeout=timeout)
+        # Flower's loop is done with these, but would hold them and their model for another round.
+        self._last_replies.clear()
+        replies = list(super().send_and_receive(messages, timeout=timeout))
+        self._last_replies = replies if self._training and self._transport.weight_key else []
+        return replies
 
     def _log_round(self) -> None:
         if not self._training:
