@@ -1,5 +1,6 @@
-"""What fedcomp asks of a kernel back end. ``fedcomp_kernels.reference`` defines the answers.
+"""What fedcomp asks of a kernel back end.
 
+``fedcomp_kernels.reference`` and ``folding`` define the answers of the kernels that both have.
 Each back end is a module. It is imported on first use, because Numba and Triton are slow to load.
 Operands are flat arrays or Differences, and an ``Any`` result is an array beside its operand.
 """

@@ -148,5 +148,6 @@ def print_forecast(rows: Sequence[Mapping[str, Any]], arguments: argparse.Namesp
     print_table("<>>>>", [("", "Up", "Down", "Saving", "Transfer"), *cells])
     print(
         "\nBytes are for all clients, with first downloads. Clients transfer at the same time.\n"
-        "A real run may differ by a third. `fedcomp try` measures one, and its quality."
+        "A real run may differ by a third, and from a random start max can save several times\n"
+        "more. `fedcomp try` measures a real run, and its quality."
     )

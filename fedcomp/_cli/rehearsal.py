@@ -13,6 +13,7 @@ import numpy as np
 
 from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array
+from fedcomp._rate.steps import weighted_median
 from fedcomp._sync import tensor_roles
 from fedcomp._sync.client import ClientSession, Missed, Received
 from fedcomp._sync.client_state import ClientState, Shelf
@@ -22,9 +23,12 @@ from fedcomp._sync.messages import Done, Instruction, Record, Reply, Task
 from fedcomp._sync.server import ServerSession
 from fedcomp._sync.state_container import Buffer
 
-# Long and short tensors are sampled apart: this many of each, cut to about this many values.
-_TENSORS, _VALUES = 8, 2**15
-_LASTING_SHARE, _STIFFNESS = 0.4, 0.002
+# Long and short tensors are sampled apart: this many of each, with about this many values in all.
+_TENSORS, _VALUES = 8, 2**18
+_LASTING_SHARE = 0.4
+# Stiffness follows the learning rate: it is about this share of an update's size over the weights'.
+_STIFFNESS = 0.03
+_ROUNDS_TO_HALVE = 20  # Updates shrink as a run goes on.
 
 
 class Sample(NamedTuple):
@@ -63,8 +67,9 @@ def sample_of(model: Mapping[str, Array], update: Mapping[str, Array]) -> list[S
             for at in np.searchsorted(ends, (np.arange(_TENSORS) + 0.5) / _TENSORS * ends[-1]):
                 shares[names[at]] += ends[-1] / _TENSORS
         for name, values in shares.items():
+            size = max(_VALUES * values / ends[-1], _VALUES / _TENSORS)
             x, change = (
-                tensors.cast(y, tensors.FLOAT32) for y in _cut(model[name], update[name], rng)
+                tensors.cast(y, tensors.FLOAT32) for y in _cut(model[name], update[name], size, rng)
             )
             found.append(Sample(x, change, values / x.size))
     return found
@@ -92,10 +97,10 @@ def _moving_share(update: Array) -> float:
     return float(magnitudes.mean() ** 2 / ((magnitudes**2).mean() or 1))
 
 
-def _cut(x: Array, update: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+def _cut(x: Array, update: Array, size: float, rng: np.random.Generator) -> tuple[Array, Array]:
     """Keep random rows and columns of the first two axes."""
     for axis in range(min(x.ndim, 2)):
-        excess = x.size / _VALUES
+        excess = x.size / size
         share = 1 / (excess**0.5 if axis == 0 and x.ndim > 1 else excess)
         if share < 1:
             kept = np.sort(rng.permutation(x.shape[axis])[: max(round(share * x.shape[axis]), 1)])
@@ -120,11 +125,15 @@ class _Rehearsal:
         self._session, self._rng = ServerSession(config), np.random.default_rng(0)
         self._session.adopts = True
         self._model = {name: sample.values for name, sample in self._samples.items()}
+        paces = [np.std(x.update) / (np.std(x.values + x.update) or 1) for x in samples]
+        pace = weighted_median(paces, [round(x.weight * x.values.size) for x in samples])
+        self._stiffness, self._size = np.float32(min(_STIFFNESS * pace, 0.005)), np.float32(1)
         self._storages: dict[int, _Storage] = defaultdict(_Storage)
 
     def run(self, rounds: int, cohort: int, clients: int) -> list[Exchanged]:
         found = []
         for number in range(rounds):
+            self._size = np.float32(1 / (1 + number / _ROUNDS_TO_HALVE))
             records = {"": Record.of(self._model)}
             mean = {name: np.zeros_like(x) for name, x in self._model.items()}
             nodes = self._rng.choice(clients, cohort, replace=False).tolist()
@@ -166,5 +175,5 @@ class _Rehearsal:
         update = self._samples[name].update
         signs = self._rng.integers(2, size=x.shape, dtype=np.int8) * 2 - 1
         fresh = np.float32((1 - _LASTING_SHARE**2) ** 0.5) * signs + np.float32(_LASTING_SHARE)
-        undone = np.float32(_STIFFNESS) * (x - self._model[name]) * (update != 0)
-        return np.asarray(x + update * fresh - undone)
+        undone = self._stiffness * (x - self._model[name]) * (update != 0)
+        return np.asarray(x + self._size * (update * fresh - undone))

@@ -67,6 +67,8 @@ def notes(figures: Figures) -> Iterator[str]:
         yield "One seed cannot show whether a change is noise. Pass --seeds 0 1 2."
     else:
         yield "Spread is the standard deviation over seeds. Noise is two standard errors."
+        if not any(found["spread"] for found in figures["methods"][0]["metrics"].values()):
+            yield "The seeds do not change the plain run, so judge a change by its size."
     methods: dict[str, list[str]] = {}
     for row in figures["methods"]:
         for text in row["remarks"]:

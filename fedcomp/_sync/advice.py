@@ -34,7 +34,7 @@ def advice(config: Config, ledger: Ledger, *, is_early: bool = False) -> str | N
         return None
     causes = [(spent[cause], text) for cause, text in _CAUSES.items()]
     causes += [] if is_early else [(spent[Spent.FIRST_DOWNLOADS], _first_downloads(ledger.journal))]
-    causes += [] if config.is_lossless else _dear_tensors(config, ledger.journal)
+    causes += [] if config.downlink_compressor else _dear_tensors(config, ledger.journal)
     amount, text = max(causes, key=lambda cause: cause[0])
     if amount < _LARGE_SHARE * total or plain > _AMPLE_SAVING * total:
         return None

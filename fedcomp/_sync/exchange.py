@@ -41,7 +41,7 @@ _LONGEST_REASON = 1000
 # Asking a new node which formats it reads takes an exchange, which pays from this many bytes.
 _WORTH_ASKING = 2**15
 # About what Flower adds to a message and its reply, before any HTTP.
-_FRAMING = 2400
+_FRAMING = 1400
 
 
 class Phase(enum.Enum):

@@ -1,6 +1,7 @@
 """What the runs of an app show together, as plain data."""
 
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -45,14 +46,16 @@ def _row(own: Sequence[Trial], plain: Sequence[Trial], rate: float) -> dict[str,
         "added_seconds": added,
         "round_seconds": work + added + transfer,
         "metrics": {name: _compared(_last(own, name), _last(plain, name)) for name in names},
-        "remarks": list(dict.fromkeys(text for trial in own for text in trial.remarks)),
+        # Those that differ from seed to seed only in their figures are given once.
+        "remarks": list({re.sub(r"[\d.]+", "", x): x for t in own for x in t.remarks}.values()),
     }
 
 
 def _last(trials: Sequence[Trial], name: str) -> list[float] | None:
     """Return None if any run ended without a finite value."""
     found = [trial.metrics.get(name, [[0, None]])[-1][1] for trial in trials]
-    return None if None in found else found
+    # Seven digits leave out what the order of a sum can change.
+    return None if None in found else [float(f"{x:.7g}") for x in found]
 
 
 def _compared(own: list[float] | None, plain: list[float] | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Runs an unmodified Flower app, plain and under other methods, and keeps what each run gave."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import logging
@@ -182,6 +183,7 @@ def _run(app: App, run: PlannedRun, on_round: Callable[[], object]) -> Trial:
     with (
         _blamed(f"the run '{run}'"),
         _warnings() as remarks,
+        _quick_collections(),
         seeded(run.seed),
         injection.installed(),
         app.imported() as (server_app, client_app),
@@ -265,6 +267,19 @@ def _blamed(where: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise AppError(f"the app failed in {where}: {error!r}") from error
+
+
+@contextlib.contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Flower collects garbage for each array that it frees. Spare it every imported module."""
+    was_frozen = gc.get_freeze_count()
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ def test_the_api_page_has_every_public_name_with_its_arguments():
     listed = dict(
         re.findall(r"^\| `([\w.]+)\(?(.*?)\)?` \|", (ROOT / "docs/api.md").read_text(), re.M)
     )
-    for name in *fedcomp.__all__, "testing.Federation":
+    for name in *fedcomp.__all__, *(f"testing.{name}" for name in fedcomp.testing.__all__):
         if arguments := listed[name]:
             found = operator.attrgetter(name)(fedcomp)
             signature = inspect.signature(found.__init__ if isinstance(found, type) else found)
