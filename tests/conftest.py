@@ -18,6 +18,11 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)  # The workers share the cores.
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that wait for other processes go first, while the other workers have plenty to do."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def pytest_collection_finish():
     """Flower collects garbage for each array that it frees. Spare it every imported module."""
     gc.collect()

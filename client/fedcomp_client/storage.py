@@ -27,6 +27,12 @@ def state_of(context: Context) -> ClientState:
     return ClientState(ContextStorage(context), context.run_id)
 
 
+def files_of(context: Context) -> set[str]:
+    """Return the tokens of a node's files."""
+    shelves = (context.state.config_records.get(name, ConfigRecord()) for name in _RECORDS.values())
+    return {str(x) for shelf in shelves for x in shelf.values() if spill.is_token(x)}
+
+
 class ContextStorage:
     """A shelf is a ConfigRecord, whose values are the bytes or the token of their file."""
 
@@ -82,12 +88,6 @@ class ContextStorage:
                 spill.remove(str(stored))
             if not record:
                 del self._state[_RECORDS[shelf]]
-
-    def files(self) -> set[str]:
-        """Return the tokens of all its files."""
-        return {
-            str(x) for shelf in Shelf for x in self._record(shelf).values() if spill.is_token(x)
-        }
 
     @property
     def _lost_files(self) -> int:

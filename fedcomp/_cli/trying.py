@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     try:
-        from fedcomp.testing import _summary, _trials
+        from fedcomp.testing import AppError, Trial, _summary, _trials
         from fedcomp.testing._apps import App
         from fedcomp.testing._injection import TooFewNodesError
     except ImportError as error:
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
     from .trial_page import render
 
     rate, out = bandwidth.bits_per_second(arguments.bandwidth), arguments.out
-    trials: list[_trials.Trial] = []
+    trials: list[Trial] = []
     seeds, terminal = _seeds(arguments.seeds), sys.stderr
     try:
         app = App.read(arguments.app, _run_config(arguments.run_config), arguments.nodes)
@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
                 with bar, _written_to(log):
                     print(f"==== {run}")
                     trials.append(_trials.kept_or_run(app, run, out, bar.update))
-    except _trials.AppError as error:
+    except AppError as error:
         traceback.print_exception(error.__cause__)
         raise UsageError(f"{error}. What it printed is in {out / 'app.log'}") from error
     except ValueError as error:

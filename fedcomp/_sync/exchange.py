@@ -10,6 +10,7 @@ from fedcomp._wire.versions import FIRST_VERSION, version_for
 
 from . import log
 from .agreement import NormAgreement
+from .answers import sort_payloads
 from .broadcast import Broadcast
 from .downlink.message import QUESTION, ClientInventory, Miss, UploadRequest, read_miss
 from .journal import Spent
@@ -31,7 +32,6 @@ from .messages import (
 from .nodes import Node
 from .opaque import is_opaque
 from .proposals import Ask, read_proposal
-from .uplink.reader import base_of
 from .uplink.reply import checked_values
 
 # A difference from what we think is held, one from what is really held, then the whole model.
@@ -281,7 +281,10 @@ class Exchange:
             self._node.held[self._place(broadcast)] = broadcast.publication.view(
                 self._format_version
             ).digest
-        answers, others = self._answers(reply)
+        sent_keys = self._held_keys or self.broadcasts
+        answers, others = sort_payloads(
+            reply, {k: self.broadcasts[k] for k in sent_keys}, self._format_version
+        )
         if self._held_keys and (others or answers.keys() != self._held_keys.keys()):
             raise PayloadError("it lacks the update that the client was holding")
         if any(key in self._stages and self._stages[key].ask != Ask.UPLOAD for key in answers):
@@ -337,29 +340,6 @@ class Exchange:
             self._first_reply, self._held_keys = reply, answers
         self.phase = Phase.WAITING
         return Pending.WAITING
-
-    def _answers(self, reply: Reply) -> tuple[dict[str, str], dict[str, Broadcast | None]]:
-        """Return the reply's key for each update, and what each of its other payloads builds on."""
-        replied, sent = [*reply.payloads, *reply.records], self._held_keys or self.broadcasts
-        if reply.payloads and not sent:
-            raise PayloadError("it holds an update that was not asked for")
-        wanted = sorted(key for key in sent if self.broadcasts[key].terms)
-        answers = {counterpart(key, sent, replied) or "": key for key in reply.payloads}
-        answers = {key: answers[key] for key in wanted if key in answers}
-        digests = {
-            k: self.broadcasts[k].publication.view(self._format_version).digest for k in sent
-        }
-        others: dict[str, Broadcast | None] = {}
-        for key in sorted(reply.payloads.keys() - answers.values()):
-            base = base_of(reply.payloads[key])
-            alike = [k for k in digests if digests[k] == base]
-            if base and not alike:
-                raise PayloadError("it builds on another model than those that were sent")
-            if free := [k for k in wanted if k in alike and k not in answers]:
-                answers[free[0]] = key
-            else:
-                others[key] = self.broadcasts[alike[0]] if alike else None
-        return answers, others
 
     def _should_be_packed(self, reply: Reply) -> bool:
         wanted = [key for key, broadcast in self.broadcasts.items() if broadcast.terms]

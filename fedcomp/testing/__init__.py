@@ -1,6 +1,7 @@
 """Flower federations in one process: real apps, mods and serialisation, and no Ray."""
 
 from ._federation import Federation
-from ._trials import AppError, Trial, try_app
+from ._runs import AppError, Trial
+from ._trials import try_app
 
 __all__ = ["AppError", "Federation", "Trial", "try_app"]

@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 
 from fedcomp._flower import records
 from fedcomp_client import mod, spill
-from fedcomp_client.storage import ContextStorage
+from fedcomp_client.storage import files_of
 
 from ._flower_internals import begin_run, copy_context, transmit
 
@@ -118,7 +118,7 @@ class Federation(Grid):
             reason = "".join(traceback.format_exception_only(error)).strip()
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
         finally:
-            self._files |= ContextStorage(context).files()
+            self._files |= files_of(context)
         self.contexts[node] = copy_context(context)
         return reply
 

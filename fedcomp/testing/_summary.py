@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ._trials import PLAIN, Trial
+from ._runs import Trial
+from ._trials import PLAIN
 
 # A difference is within the seeds' noise if it is under this many standard errors.
 _STANDARD_ERRORS = 2

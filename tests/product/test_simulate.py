@@ -58,7 +58,7 @@ def test_the_default_run_keeps_its_accuracy_on_a_twentieth_of_the_bytes(capsys, 
     assert plain > 95
     assert compressed > plain - 0.5
     assert ratio > 20
-    assert "60/60" in output.err
+    assert not output.err  # A progress bar is only for a terminal.
     # The report's baseline is Flower's own arrays, which have headers that float32 has not.
     saving = re.search(r"([\d.]+)x fewer bytes", (tmp_path / "run.html").read_text())[1]
     assert ratio <= float(saving) < 1.01 * ratio
