@@ -68,6 +68,10 @@ class Backend(Protocol):
 class CpuBackend(Backend, Protocol):
     def dot(self, a: Floats, b: Floats, /) -> float: ...
 
+    def sparse_dots(
+        self, x: Floats, positions: NDArray[Any], integers: NDArray[Any], /
+    ) -> tuple[float, float]: ...
+
     def reply_sums(
         self, reply: Any, update: Any, width: int, reply_unit: float, unit: float, /
     ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], float]: ...
@@ -78,7 +82,11 @@ class CpuBackend(Backend, Protocol):
 
     def scale_lines(
         self, x: Any, rows: Floats, columns: Floats, /
-    ) -> tuple[Floats, float, float]: ...
+    ) -> tuple[Floats, Floats, float]: ...
+
+    def line_codes(
+        self, energies: NDArray[Any], median: float, far: float, near: float, /
+    ) -> tuple[NDArray[np.int32], NDArray[np.float64]]: ...
 
     def scale_in_place(self, x: Floats, rows: Floats, columns: Floats, /) -> float: ...
 
@@ -103,6 +111,7 @@ class GpuBackend(Backend, Protocol):
     def place(self, arrays: Sequence[NDArray[Any]], device: Any, /) -> Sequence[Any]: ...
 
 
+@functools.cache
 def cpu() -> CpuBackend:
     from fedcomp_kernels import cpu
 

@@ -15,6 +15,7 @@ _RUN = 256
 LARGEST_EXPONENT = 60
 
 
+@functools.lru_cache(maxsize=4096)
 def is_vector(shape: Shape) -> bool:
     return math.prod(shape) == max(shape, default=1)
 
@@ -54,15 +55,18 @@ def scaled(x: Tensor, rows: Array, columns: Array) -> Tensor:
     return product.reshape(shape)
 
 
-def scaled_with_sums(x: Tensor, rows: Array, columns: Array) -> tuple[Tensor, float, float]:
-    """As :func:`scaled`, in float32 and without -0.0, with the result's peak and its energy."""
+def scaled_with_sums(x: Tensor, rows: Array, columns: Array) -> tuple[Tensor, Array, float]:
+    """As :func:`scaled`, in float32 and without -0.0, with the result's peaks and its energy.
+
+    There is a peak for each row where that comes free, and otherwise one for the whole tensor.
+    """
     shape = tuple(x.shape)
     if tensors.on_host(x) and tensors.dtype_of(x).itemsize <= 4:
         across = _across(shape, columns)
-        flat, peak, energy = backend.cpu().scale_lines(tensors.kernels_for(x)[1], rows, across)
-        return flat.reshape(shape), peak, energy
+        flat, peaks, energy = backend.cpu().scale_lines(tensors.kernels_for(x)[1], rows, across)
+        return flat.reshape(shape), peaks.max(keepdims=True) if is_vector(shape) else peaks, energy
     result = tensors.cast(scaled(tensors.widen(x), rows, columns), tensors.FLOAT32) + 0
-    return result, tensors.peak(result), tensors.energy(result)
+    return result, np.array([tensors.peak(result)]), tensors.energy(result)
 
 
 def scale_in_place(x: Array, rows: Array, columns: Array) -> float:

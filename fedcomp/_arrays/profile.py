@@ -1,5 +1,6 @@
 """Sums over a reply and its update, taken a block at a time wherever the tensors are."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -25,6 +26,11 @@ class LineSums(NamedTuple):
 
     mass: Array
     energy: Array
+
+    @property
+    def moving_share(self) -> float:
+        """The share of the lines that have any non-zero, or 1 if there are no lines."""
+        return np.count_nonzero(self.mass) / len(self.mass) if len(self.mass) else 1
 
     @property
     def sizes(self) -> Array:
@@ -63,11 +69,11 @@ class ReplyProfile:
     kept_zeros: int
     grown: int
 
-    @property
+    @functools.cached_property
     def mass(self) -> float:
         return float(self.rows.mass.sum())
 
-    @property
+    @functools.cached_property
     def energy(self) -> float:
         return float(self.rows.energy.sum())
 
@@ -99,8 +105,8 @@ def _in_one_pass(reply: Tensor, update: Tensor) -> ReplyProfile:
         ):
             break
         units = list(map(_unit, peaks))
-    by_column = columns[: 0 if lines.is_vector(shape) else 2]
-    return _read(np.concatenate([totals, *rows, *by_column]), shape, *units)
+    by_column = columns[:, :0] if lines.is_vector(shape) else columns
+    return _profile(math.prod(shape), totals.tolist(), rows, by_column, *units)
 
 
 def _by_blocks(reply: Model, updates: Model) -> dict[str, ReplyProfile]:
@@ -166,14 +172,14 @@ def _read(sums: Array, shape: tuple[int, ...], reply_unit: float, unit: float) -
         sums, len(sums) - np.array([2 * (rows + columns), 2 * columns])
     )
     lows, highs, *others = totals.reshape(-1, _TOTALS).T
-    total, square, *counts = np.sum(others, axis=1).tolist()
-    scale = np.array([[unit], [unit**2]])
-    return ReplyProfile(
-        size,
-        float(lows.min()),
-        float(highs.max()),
-        max(square - total**2 / size, 0) * reply_unit**2,
-        LineSums(*by_row.reshape(2, -1) * scale),
-        LineSums(*by_column.reshape(2, -1) * scale),
-        *map(int, counts),
-    )
+    merged = [float(lows.min()), float(highs.max()), *np.sum(others, axis=1).tolist()]
+    return _profile(size, merged, by_row.reshape(2, -1), by_column.reshape(2, -1), reply_unit, unit)
+
+
+def _profile(
+    size: int, totals: list[float], rows: Array, columns: Array, reply_unit: float, unit: float
+) -> ReplyProfile:
+    low, high, total, square, *counts = totals
+    by_row, by_column = (LineSums(x[0] * unit, x[1] * unit**2) for x in (rows, columns))
+    spread = max(square - total**2 / size, 0) * reply_unit**2
+    return ReplyProfile(size, low, high, spread, by_row, by_column, *map(int, counts))

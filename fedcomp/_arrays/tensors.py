@@ -235,6 +235,14 @@ def dot(a: Tensor, b: Tensor) -> float:
     return float(np.einsum("i,i", a, b, dtype=float))
 
 
+def sparse_dots(x: Tensor, positions: Tensor, integers: Tensor) -> tuple[float, float]:
+    """Return the dot products of a sparse vector with a flat float32 tensor, and with itself."""
+    if on_host(x):
+        return backend.cpu().sparse_dots(x, positions, integers)
+    levels = integers.float()
+    return dot(x.take(positions.long()), levels), energy(levels)
+
+
 def energy(x: Tensor) -> float:
     """Return the sum of the squares of a float32 or float64 tensor, taken in float64."""
     flat = x.reshape(-1)

@@ -134,14 +134,15 @@ class _Folding(Compressor):
     def _fold(self, source: Source, seed: int) -> tuple[Parts, _Rounded, float]:
         shape, size = tuple(source.values.shape), tensors.size_of(source.values)
         whitening = Whitening.choose(shape, source.sums, source.noise)
-        x, peak, energy = whitening.divide(source.values)
+        x, peaks, energy = whitening.divide(source.values)
         before = float(source.sums[0].energy.sum())
-        moving = math.prod(np.mean(axis.mass > 0) for axis in source.sums if len(axis.mass))
+        moving = math.prod(axis.moving_share for axis in source.sums)
         gain = max(whitening.gain * energy / before, moving / _LARGEST_GAIN)
         noise = source.noise if source.keeps_rate else source.noise / gain
         columns = self._columns(size, noise)
-        outliers = _take_outliers(x.reshape(-1), peak, math.sqrt(_OUTLIER * energy / columns))
-        left = energy if outliers is None else tensors.energy(x)
+        limit = math.sqrt(_OUTLIER * energy / columns)
+        outliers, taken = _take_outliers(x.reshape(-1), peaks, limit)
+        left = energy - taken if 2 * taken <= energy else tensors.energy(x)
         kernels, operand = tensors.kernels_for(x)
         rounded = self._round(kernels.fold(operand, columns, seed), size, energy, left, noise, seed)
         added = max(rounded.energy * max(size / rounded.length, 1) - left, 0)
@@ -219,11 +220,9 @@ class Sketch(_Folding):
             step = max(step, finest_step(tensors.peak(sums)))
         step = step_value(step_code(max(step, 2.0**-120)))
         positions, integers = _round_sparse(sums, step, None if is_normal else seed + 2**32)
-        xp = tensors.namespace(sums)
-        levels = xp.asarray(integers, dtype=xp.float32)
-        overlap = tensors.dot(sums.take(xp.asarray(positions, dtype=xp.int64)), levels)
+        overlap, squares = tensors.sparse_dots(sums, positions, integers)
         gain = left / overlap if is_normal and overlap and step > spread / 4 else step
-        energy = gain**2 * tensors.energy(levels)
+        energy = gain**2 * squares
         return _Rounded(count, gain, energy, independent_writer(positions, integers, count))
 
     def _read(self, data: object, count: int) -> Array:
@@ -279,16 +278,25 @@ def noise_shares(model: Mapping[str, tuple[int, float]]) -> dict[str, float]:
     return {name: level / spread for name, spread in spreads.items()}
 
 
-def _take_outliers(x: Tensor, peak: float, limit: float) -> list[Any] | None:
-    """Round the values beyond a limit coarsely, and subtract that in place. Return their field."""
-    if peak <= limit:
-        return None
-    where, _ = _round_sparse(x, 2 * limit, None)
+def _take_outliers(x: Tensor, peaks: Array, limit: float) -> tuple[list[Any] | None, float]:
+    """Round the values beyond a limit coarsely, and subtract that in place.
+
+    ``x`` is flat, and has a row for each peak. Return their field, and the energy that went.
+    """
+    if (peak := float(peaks.max())) <= limit:
+        return None, 0
+    rows, width = np.flatnonzero(peaks > 0.99 * limit), len(x) // len(peaks)
+    if len(rows) == len(peaks):
+        where, _ = _round_sparse(x, 2 * limit, None)
+    else:
+        found, _ = _round_sparse(x.reshape(-1, width)[rows].reshape(-1), 2 * limit, None)
+        where = rows[found // width] * width + found % width
     code = step_code(max(limit / 2, finest_step(peak), 2.0**-120))
-    step = np.float32(step_value(code))
-    integers = np.rint(tensors.to_host(x[where]) / step)
-    x[where] -= tensors.beside(integers * step, x)
-    return [code, write_sparse(tensors.to_host(where), integers.astype(np.int32), len(x))]
+    step, values = np.float32(step_value(code)), tensors.to_host(x[where])
+    integers = np.rint(values / step)
+    x[where] = tensors.beside(rest := values - integers * step, x)
+    coded = write_sparse(tensors.to_host(where), integers.astype(np.int32), len(x))
+    return [code, coded], tensors.energy(values) - tensors.energy(rest)
 
 
 def _round_sparse(x: Tensor, step: float, seed: int | None) -> tuple[Tensor, Tensor]:

@@ -19,12 +19,14 @@ from .reference import Floats, materialize
 ROWS = 64
 # One noise word has a column's signs for this many slices.
 SIGNS_IN_A_WORD = 32
+# Shifts are drawn with this bit of the seed flipped.
+SHIFT_SEED = 1 << 63
 ORTHONORMAL = np.float32(1 / 8)
 
 
 def shifts(count: int, columns: int, seed: int) -> NDArray[np.int32]:
     """Return how far along its slice the first column reads, for each slice."""
-    words = noise.words(seed ^ 1 << 63, -(-count // columns)).astype(np.uint64)
+    words = noise.words(seed ^ SHIFT_SEED, -(-count // columns)).astype(np.uint64)
     return (words * np.uint64(columns) >> np.uint64(32)).astype(np.int32)
 
 

@@ -37,6 +37,18 @@ def summing(function: _Function) -> _Function:
     return cast(_Function, numba.njit(fastmath={"reassoc"}, **options)(function))
 
 
+@summing
+def plus(total: Any, term: Any) -> Any:
+    """Add to a running sum in any order, inside a loop whose other arithmetic must stay exact."""
+    return total + term
+
+
+@inlined
+def larger_magnitude(best: Any, value: Any) -> Any:
+    """Track a float32 peak as its int32 pattern, which vectorises and does not lose a NaN."""
+    return max(best, np.int32(np.float32(value).view(np.int32) & np.int32(0x7FFFFFFF)))
+
+
 def frozen(array: NDArray[Any], dtype: type[_Scalar]) -> NDArray[_Scalar]:
     """Return a read-only, aligned, contiguous view or copy, so each loop is compiled once."""
     view = np.asarray(array, dtype, order="C").view()

@@ -35,10 +35,11 @@ def test_scaling_by_lines():
     x, rows, columns = normal(37, 301), normal(37, seed=1), normal(301, seed=2)
     rows[3] = 0
     expected = (x * rows[:, None] * columns + np.float32(0)).reshape(-1)
-    scaled, peak, energy = cpu.scale_lines(x.reshape(-1), rows, columns)
+    scaled, peaks, energy = cpu.scale_lines(x.reshape(-1), rows, columns)
     assert_identical(scaled, expected)
     assert energy == pytest.approx(np.sum(expected.astype(float) ** 2))
-    assert cpu.scale_in_place(x.reshape(-1), rows, columns) == peak == abs(expected).max()
+    assert_identical(peaks, abs(expected).reshape(37, -1).max(axis=1))
+    assert cpu.scale_in_place(x.reshape(-1), rows, columns) == peaks.max()
     assert_identical(x.reshape(-1), expected)
 
 
@@ -53,3 +54,18 @@ def test_moves_round_to_nearest_outside_the_band(band):
 
 def test_a_sum_that_wraps_is_reported():
     assert not cpu.add_at(np.int8([0, 127]), np.int32([1]), np.int32([1]))
+
+
+def test_dots_with_a_sparse_vector():
+    x, integers = normal(5001), np.rint(normal(5001, seed=1)).astype(np.int32)
+    found = cpu.sparse_dots(x, np.flatnonzero(integers), integers[integers != 0])
+    assert found == pytest.approx([x.astype(float) @ integers, integers @ integers])
+
+
+def test_line_codes_scale_far_lines_or_all():
+    energies = 3 * np.array([1, 0, 4, 2.0**-8, 2.0**20])
+    codes, sums = cpu.line_codes(energies, 3, 3.5, 1.5)
+    assert codes.tolist() == [[0, 0, 0, -5, 17], [0, 0, 1, -5, 17]]
+    scales, moving = np.exp2(codes[:, energies > 0]), np.tile(energies[energies > 0] / 3, (2, 1))
+    expected = [x.sum(axis=1) for x in (scales, moving, moving / scales, scales / moving)]
+    np.testing.assert_allclose(sums.T, expected)

@@ -33,11 +33,12 @@ def bits_for(noise: float) -> float:
     _, noises, bits = _table()
     if noise < noises[0]:
         return float(bits[0] + math.log2(noises[0] / noise) / 2)
-    coarse = np.interp(_COARSE_STEP, _table()[0], noises)
+    coarse, logs = _coarse_noise_and_logs()
     folds = max((1 + noise) / (1 + coarse), 1)
-    return float(np.interp(math.log(min(noise, coarse)), np.log(noises), bits) / folds)
+    return float(np.interp(math.log(min(noise, coarse)), logs, bits)) / folds
 
 
+@functools.lru_cache(maxsize=64)
 def noise_at(bits: float) -> float:
     """Undo :func:`bits_for`."""
     low, high = -80.0, 30.0
@@ -45,6 +46,12 @@ def noise_at(bits: float) -> float:
         middle = (low + high) / 2
         low, high = (middle, high) if bits_for(2**middle) > bits else (low, middle)
     return float(2**high)
+
+
+@functools.cache
+def _coarse_noise_and_logs() -> tuple[float, Array]:
+    steps, noises, _ = _table()
+    return float(np.interp(_COARSE_STEP, steps, noises)), np.log(noises)
 
 
 @functools.cache

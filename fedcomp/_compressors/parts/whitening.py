@@ -3,13 +3,14 @@
 For a given rate, the total noise is least if each line is divided by the root of its size.
 """
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcomp._arrays import lines
+from fedcomp._arrays import backend, lines, tensors
 from fedcomp._arrays.profile import LineSums
 from fedcomp._arrays.tensors import Array, Shape, Tensor
 from fedcomp._wire.fields import PayloadError, expect_list
@@ -62,21 +63,31 @@ class Whitening:
         still = write_sparse(np.flatnonzero(self.still), None, len(self.still))
         return [write_dense(self.codes), still]
 
-    def divide(self, x: Tensor) -> tuple[Tensor, float, float]:
-        """Return the whitened tensor as float32, its peak and its energy."""
+    def divide(self, x: Tensor) -> tuple[Tensor, Array, float]:
+        """Return the whitened tensor as float32, its peaks and its energy."""
         return lines.scaled_with_sums(x, *lines.split(_scales(-self.codes), self.shape))
 
     def restore(self, x: Array) -> float:
         """Undo :meth:`divide` in place, and return the peak."""
-        return lines.scale_in_place(x, *self._factors())
+        return lines.scale_in_place(x, *self._factors)
 
-    @property
+    @functools.cached_property
     def gain(self) -> float:
         """The mean square of what :meth:`restore` does to the entries."""
-        return math.prod(np.mean(x.astype(float) ** 2) for x in self._factors() if len(x))
+        return math.prod(tensors.energy(x) / len(x) for x in self._factors if len(x))
 
+    @functools.cached_property
     def _factors(self) -> tuple[Array, Array]:
         return lines.split(_scales(self.codes) * ~self.still, self.shape)
+
+
+class _Sums(NamedTuple):
+    """Over the lines that move: squared scales, energies, and their quotients both ways."""
+
+    scales: float
+    energy: float
+    whitened: float
+    inverses: float
 
 
 def _scales(codes: Array) -> Array:
@@ -85,19 +96,14 @@ def _scales(codes: Array) -> Array:
 
 def _codes(energies: Array, size: int, noise: float) -> Array:
     """Scale all of an axis's lines if that saves more than the codes take, and else only a few."""
-    codes, moves = np.zeros(len(energies), np.int32), energies > 0
-    if not moves.any():
-        return codes
-    moving = energies[moves]
-    relative = moving / np.partition(moving, len(moving) // 2)[len(moving) // 2]
-    octaves = np.log2(relative) / 2
-    every = np.rint(2 * octaves - octaves.clip(-2 * _NEAR, 2 * _NEAR))
-    few = np.where(abs(octaves) > _FAR, every, 0)
-    scales, count = np.exp2([few, every]), len(relative)
-    whitened = (relative / scales).sum(axis=1)
-    gains = scales.sum(axis=1) * whitened / count / relative.sum()
+    moving = energies[energies > 0]
+    if not (count := len(moving)):
+        return np.zeros(len(energies), np.int32)
+    moving.partition(count // 2)
+    both, sums = backend.cpu().line_codes(energies, moving[count // 2], _FAR, _NEAR)
+    few, every = (_Sums(*x) for x in sums.tolist())
+    gains = (x.scales * x.whitened / count / x.energy for x in (few, every))
     bits = [normal_rounding.bits_for(noise / gain) for gain in gains]
-    pays = size * (bits[0] - bits[1]) > _BITS_OF_A_CODE * len(relative)
-    is_drowned = whitened[0] * (scales[0] / relative).sum() > _DROWNED * count**2
-    codes[moves] = np.clip(every if pays or is_drowned else few, -_LARGEST_CODE, _LARGEST_CODE)
-    return codes
+    pays = size * (bits[0] - bits[1]) > _BITS_OF_A_CODE * count
+    is_drowned = few.whitened * few.inverses > _DROWNED * count**2
+    return np.asarray(both[int(pays or is_drowned)].clip(-_LARGEST_CODE, _LARGEST_CODE))

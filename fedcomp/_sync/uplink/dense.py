@@ -86,4 +86,4 @@ def sketched(
 
 
 def _moving_share(update: Update) -> float:
-    return math.prod(float(np.mean(axis.mass > 0)) for axis in update.sums if len(axis.mass))
+    return math.prod(axis.moving_share for axis in update.sums)

@@ -60,6 +60,8 @@ def decode(
     data: bytes, size: int, *, with_values: bool = True
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """Undo :func:`encode`. Raises ValueError unless all positions are below ``size`` < 2^31."""
+    if not data:  # That is how no non-zeros are written.
+        return np.empty(0, int32), np.empty(0, int64)
     words = as_words(data)
     count = _decode_count(words)
     if count > size:

@@ -19,7 +19,7 @@ from fedcomp_kernels.reference import Bytes, Floats, largest, materialize, packe
 from . import loops
 from .folding import fold, unfold
 from .integers import add_at, moves
-from .scaling import add_weighted, scale_in_place, scale_lines
+from .scaling import add_weighted, line_codes, scale_in_place, scale_lines
 from .sums import change_sums, line_sums, reply_sums
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
@@ -31,6 +31,7 @@ __all__ = [
     "fold",
     "gather",
     "largest",
+    "line_codes",
     "line_sums",
     "magnitude_stats_all",
     "moves",
@@ -42,6 +43,7 @@ __all__ = [
     "round_sparse",
     "scale_in_place",
     "scale_lines",
+    "sparse_dots",
     "unfold",
     "unpack_bits",
     "unpack_dequantize",
@@ -71,6 +73,13 @@ def dot(a: Floats, b: Floats) -> float:
     if len(a) != len(b):
         raise ValueError(f"vectors of {len(a)} and {len(b)} values have no dot product")
     return loops.dot(frozen(a, float32), frozen(b, float32))
+
+
+def sparse_dots(x: Floats, positions: NDArray[Any], integers: NDArray[Any]) -> tuple[float, float]:
+    """Return the dot products of a sparse vector with ``x`` and with itself. Positions ascend."""
+    if len(positions) != len(integers) or (len(positions) and positions[-1] >= len(x)):
+        raise ValueError(f"the positions do not fit {len(integers)} values, or {len(x)} places")
+    return loops.sparse_dots(frozen(x, float32), frozen(positions, int32), frozen(integers, int32))
 
 
 def gather(operands: Sequence[Any], runs: Sequence[NDArray[np.int64] | None]) -> list[Floats]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import float32, uint32, uint64
 
 from fedcomp_kernels import noise, parallel
-from fedcomp_kernels.folding import ORTHONORMAL, ROWS, SIGNS_IN_A_WORD, shifts
+from fedcomp_kernels.folding import ORTHONORMAL, ROWS, SHIFT_SEED, SIGNS_IN_A_WORD
 from fedcomp_kernels.jit import compiled, frozen, inlined
 from fedcomp_kernels.reference import Floats, materialize
 
@@ -42,12 +42,21 @@ def unfold(sums: Any, count: int, seed: int, gain: float = 1) -> Floats:
 def _run(
     loop: Callable[..., None], source: Any, target: Floats, count: int, columns: int, seed: int
 ) -> None:
-    layout = columns, shifts(count, columns, seed), *map(uint32, noise.keys(seed))
+    offsets = _shifts(count, columns, *map(uint32, noise.keys(seed ^ SHIFT_SEED)))
+    layout = columns, offsets, *map(uint32, noise.keys(seed))
 
     def task(start: int) -> None:
         loop(source, target, start, min(start + _COLUMNS_OF_A_TASK, columns), *layout)
 
     parallel.each(task, range(0, columns, _COLUMNS_OF_A_TASK), count)
+
+
+@compiled
+def _shifts(count: int, columns: int, first: Any, second: Any) -> Any:
+    offsets = np.empty(-(-count // columns), np.int32)
+    for i in range(len(offsets)):
+        offsets[i] = uint64(noise_word(i, first, second)) * uint64(columns) >> uint64(32)
+    return offsets
 
 
 @inlined

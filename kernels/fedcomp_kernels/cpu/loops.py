@@ -10,7 +10,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import float32, float64, int32, uint8, uint32, uint64
 
-from fedcomp_kernels.jit import compiled, inlined
+from fedcomp_kernels.jit import compiled, inlined, larger_magnitude, plus
 from fedcomp_kernels.noise import FIRST_MULTIPLIER, SECOND_MULTIPLIER, STRIDE
 from fedcomp_kernels.reference import SMALLEST_SCALE
 
@@ -47,26 +47,31 @@ def _largest_pattern(patterns: Any) -> Any:
 @compiled
 def magnitude_stats(x: Any) -> tuple[Any, float]:
     """Return the bits of the largest magnitude, and the sum of magnitudes."""
-    best, lanes = uint32(0), np.zeros(256, float32)
-    for start in range(0, len(x), len(lanes)):
-        values = x[start : start + len(lanes)]
-        best = max(best, _largest_pattern(values.view(uint32)))
+    best, mass = int32(0), 0.0
+    for start in range(0, len(x), BLOCK):
+        values, part = x[start : start + BLOCK], float32(0)
         for i in range(len(values)):
-            lanes[i] += abs(values[i])
-    mass = 0.0
-    for lane in lanes:
-        mass += float(lane)
+            best, part = larger_magnitude(best, values[i]), plus(part, abs(values[i]))
+        mass += float(part)
     return best, mass
 
 
 @compiled
 def dot(a: Any, b: Any) -> float:
-    lanes = np.zeros(64, float64)
-    for start in range(0, len(a), len(lanes)):
-        left, right = a[start : start + len(lanes)], b[start : start + len(lanes)]
-        for i in range(len(left)):
-            lanes[i] += float64(left[i]) * float64(right[i])
-    return float(lanes.sum())
+    total = 0.0
+    for i in range(len(a)):
+        total = plus(total, float64(a[i]) * float64(b[i]))
+    return total
+
+
+@compiled
+def sparse_dots(x: Any, positions: Any, integers: Any) -> tuple[float, float]:
+    overlap, energy = 0.0, 0.0
+    for i in range(len(positions)):
+        level = float64(integers[i])
+        overlap = plus(overlap, float64(x[uint64(positions[i])]) * level)
+        energy = plus(energy, level * level)
+    return overlap, energy
 
 
 @inlined

@@ -3,22 +3,22 @@
 A tensor is flat, and its rows are as long as ``columns``. The last may be short.
 """
 
+import math
 from typing import Any
 
 import numpy as np
-from numpy import float32, int32
+from numpy import float32, float64, int32
+from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen
+from fedcomp_kernels.jit import compiled, frozen, larger_magnitude, plus
 from fedcomp_kernels.operands import Difference
 from fedcomp_kernels.reference import Floats, materialize
 
-from .sums import largest_magnitude, wide_sums
 
-
-def scale_lines(x: Any, rows: Floats, columns: Floats) -> tuple[Floats, float, float]:
+def scale_lines(x: Any, rows: Floats, columns: Floats) -> tuple[Floats, Floats, float]:
     """Multiply an operand by each row's factor and then each column's, as it is read.
 
-    Return the new array, its largest magnitude and the sum of its squares. No zero in it is -0.0.
+    Return the new array, in which no zero is -0.0, each row's peak, and the sum of the squares.
     """
     if isinstance(x, Difference) and x.via is None and x.values is not None:
         terms = frozen(x.values, float32), frozen(x.base, x.base.dtype), float32(x.step)
@@ -27,9 +27,9 @@ def scale_lines(x: Any, rows: Floats, columns: Floats) -> tuple[Floats, float, f
         terms = values, values, float32(0)
     if len(rows) * len(columns) < len(x) or len(terms[0]) != len(x):
         raise ValueError(f"{len(rows)} rows of {len(columns)} do not hold {len(x)} values")
-    out = np.empty(len(x), float32)
-    peak, energy = _scale_lines(*terms, frozen(rows, float32), frozen(columns, float32), out)
-    return out, float(np.array(peak, int32).view(float32)), energy
+    out, peaks = np.empty(len(x), float32), np.zeros(len(rows), int32)
+    energy = _scale_lines(*terms, frozen(rows, float32), frozen(columns, float32), out, peaks)
+    return out, peaks.view(float32), energy
 
 
 def scale_in_place(x: Floats, rows: Floats, columns: Floats) -> float:
@@ -40,6 +40,20 @@ def scale_in_place(x: Floats, rows: Floats, columns: Floats) -> float:
     return float(np.array(peak, int32).view(float32))
 
 
+def line_codes(
+    energies: NDArray[np.float64], median: float, far: float, near: float
+) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+    """Return two sets of exponents for the lines' squared scales, and four sums for each.
+
+    The first set scales only lines that are ``far`` octaves from the median, and the second all.
+    No line ends more than ``near`` octaves from it. Over the lines that have any energy, the sums
+    are of the squared scale s, the energy e over the median, e / s and s / e.
+    """
+    codes, sums = np.zeros((2, len(energies)), int32), np.zeros((2, 4))
+    _line_codes(frozen(energies, float64), float(median), far, near, codes, sums)
+    return codes, sums
+
+
 def add_weighted(total: Floats, x: Floats, weight: float) -> None:
     """Add a multiple of ``x`` in place."""
     if len(total) != len(x):
@@ -48,27 +62,46 @@ def add_weighted(total: Floats, x: Floats, weight: float) -> None:
 
 
 @compiled
-def _scale_lines(x: Any, base: Any, step: Any, rows: Any, columns: Any, out: Any) -> Any:
-    peak, energy, width, patterns = int32(0), 0.0, len(columns), out.view(int32)
+def _scale_lines(
+    x: Any, base: Any, step: Any, rows: Any, columns: Any, out: Any, peaks: Any
+) -> float:
+    energy, width = 0.0, len(columns)
     for start in range(0, len(x), width):
-        run, factor = slice(start, start + width), rows[start // width]
+        run, factor, peak = slice(start, start + width), rows[start // width], int32(0)
         values, sent, target = x[run], base[run], out[run]
         for i in range(len(values)):
-            target[i] = (values[i] - float32(sent[i]) * step) * factor * columns[i] + float32(0)
-        peak = largest_magnitude(patterns[run], peak)
-        energy += wide_sums(target)[1]
-    return peak, energy
+            value = (values[i] - float32(sent[i]) * step) * factor * columns[i] + float32(0)
+            target[i], peak = value, larger_magnitude(peak, value)
+            energy = plus(energy, float64(value) * float64(value))
+        peaks[start // width] = peak
+    return energy
 
 
 @compiled
 def _scale_in_place(x: Any, rows: Any, columns: Any) -> Any:
-    peak, width, patterns = int32(0), len(columns), x.view(int32)
+    peak, width = int32(0), len(columns)
     for start in range(0, len(x), width):
         values, factor = x[start : start + width], rows[start // width]
         for i in range(len(values)):
-            values[i] = values[i] * factor * columns[i] + float32(0)
-        peak = largest_magnitude(patterns[start : start + width], peak)
+            value = values[i] * factor * columns[i] + float32(0)
+            values[i], peak = value, larger_magnitude(peak, value)
     return peak
+
+
+@compiled
+def _line_codes(
+    energies: Any, median: float, far: float, near: float, codes: Any, sums: Any
+) -> None:
+    for i in range(len(energies)):
+        if energies[i] > 0:
+            energy = energies[i] / median
+            octaves = np.log2(energy) / 2
+            code = int32(np.rint(2 * octaves - min(max(octaves, -2 * near), 2 * near)))
+            for k in range(2):
+                codes[k, i] = code if k or abs(octaves) > far else 0
+                scale = math.ldexp(1.0, codes[k, i]) if codes[k, i] else 1.0
+                for j, term in enumerate((scale, energy, energy / scale, scale / energy)):
+                    sums[k, j] += term
 
 
 @compiled

@@ -1,21 +1,20 @@
 """Sums over a whole tensor and over its lines, each in one pass through memory.
 
-A tensor is flat, and is taken as rows of ``width`` values, of which the last may be short. A row
-is read once, and then stays in the cache while short loops that vectorise go over it.
+A tensor is flat, and is taken as rows of ``width`` values, of which the last may be short.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import float32, float64, int32
+from numpy import float32, float64, int32, uint64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined, summing
+from fedcomp_kernels.jit import compiled, frozen, inlined, larger_magnitude, plus, summing
 from fedcomp_kernels.operands import Difference
 from fedcomp_kernels.reference import Floats, materialize
 
 _Sums = NDArray[np.float64]
-_PIECE = 2048  # A longer row goes in pieces, which fit the first-level cache.
+_PIECE = 2048  # A longer row goes in pieces, whose sums float32 can hold well.
 _MAGNITUDE = int32(0x7FFFFFFF)
 
 
@@ -71,51 +70,16 @@ def _from_keys(keys: tuple[int, ...]) -> list[float]:
 
 
 @inlined
-def _extreme_keys(patterns: Any, low: Any, high: Any) -> Any:
+def _sort_key(value: Any) -> Any:
     """Floats sort like their patterns, once those of negative ones are flipped."""
-    for i in range(len(patterns)):
-        key = int32(patterns[i] ^ (int32(patterns[i] >> int32(31)) & _MAGNITUDE))
-        low, high = min(low, key), max(high, key)
-    return low, high
+    pattern = float32(value).view(int32)
+    return int32(pattern ^ (int32(pattern >> int32(31)) & _MAGNITUDE))
 
 
 @inlined
-def largest_magnitude(patterns: Any, best: Any) -> Any:
-    """Take the int32 patterns of floats, and return the largest without its sign."""
-    for i in range(len(patterns)):
-        best = max(best, int32(patterns[i] & _MAGNITUDE))
-    return best
-
-
-@summing
-def _moments(x: Any) -> Any:
-    total, square = float32(0), float32(0)
-    for i in range(len(x)):
-        total, square = total + x[i], square + x[i] * x[i]
-    return total, square
-
-
-@summing
-def wide_sums(x: Any) -> Any:
-    """Return the sums of magnitudes and of squares, in float64, where no square overflows."""
-    mass, energy = 0.0, 0.0
-    for i in range(len(x)):
-        mass, energy = mass + abs(float64(x[i])), energy + float64(x[i]) * float64(x[i])
-    return mass, energy
-
-
-@inlined
-def _count(x: Any, update: Any, totals: Any) -> None:
+def _count_both(counts: Any, first: Any, second: Any) -> Any:
     """A piece is short enough for two counts to share a word."""
-    first, second, grown = int32(0), int32(0), int32(0)
-    for i in range(len(x)):
-        sent, is_still, is_zero = abs(x[i] - update[i]), update[i] == 0, x[i] == 0
-        first = int32(first + int32(is_still) + int32(int32(sent == 0) << int32(16)))
-        second = int32(second + int32(is_zero) + int32(int32(is_zero & is_still) << int32(16)))
-        grown = int32(grown + int32((abs(x[i]) > sent) & (sent != 0)))
-    for k, count in enumerate((first & 0xFFFF, first >> 16, second & 0xFFFF, second >> 16)):
-        totals[4 + k] += count
-    totals[8] += grown
+    return int32(counts + int32(first) + int32(int32(second) << int32(16)))
 
 
 @compiled
@@ -131,36 +95,41 @@ def _reply_sums(
     columns: Any,
 ) -> tuple[int, int, int]:
     """The update is ``share * x - base * step``."""
-    width, origin, patterns = columns.shape[1], x[0], x.view(int32)
+    width, origin = columns.shape[1], x[0]
     low, high, peak = _MAGNITUDE, int32(-(2**31)), int32(0)
-    buffer, other = np.empty(_PIECE, float32), np.empty(_PIECE, float32)
-    buffer_patterns, recent = buffer.view(int32), np.zeros((2, width), float32)
+    masses, energies = np.zeros(width, float32), np.zeros(width, float32)
     for row in range(rows.shape[1]):
-        end = min((row + 1) * width, len(x))
-        for start in range(row * width, end, _PIECE):
-            stop = min(start + _PIECE, end)
-            values, sent = x[start:stop], base[start:stop]
-            update, scaled = buffer[: stop - start], other[: stop - start]
-            for i in range(len(values)):
-                update[i] = share * values[i] - float32(sent[i]) * step
-                scaled[i] = (values[i] - origin) * reply_scale
-            total, square = _moments(scaled)
+        first = uint64(row * width)
+        length = min(width, len(x) - row * width)
+        for start in range(0, length, _PIECE):
+            total = square = mass = energy = float32(0)
+            still = zeros = grown = int32(0)
+            for i in range(min(_PIECE, length - start)):
+                column = uint64(start + i)
+                value = x[first + column]
+                update = share * value - float32(base[first + column]) * step
+                centred, magnitude = (value - origin) * reply_scale, abs(update) * scale
+                total, square = plus(total, centred), plus(square, centred * centred)
+                mass, energy = plus(mass, magnitude), plus(energy, magnitude * magnitude)
+                masses[column] += magnitude
+                energies[column] += magnitude * magnitude
+                key, sent = _sort_key(value), abs(value - update)
+                low, high, peak = min(low, key), max(high, key), larger_magnitude(peak, update)
+                still = _count_both(still, update == 0, sent == 0)
+                zeros = _count_both(zeros, value == 0, (value == 0) & (update == 0))
+                grown = int32(grown + int32((abs(value) > sent) & (sent != 0)))
             totals[2] += total
             totals[3] += square
-            low, high = _extreme_keys(patterns[start:stop], low, high)
-            peak = largest_magnitude(buffer_patterns[: stop - start], peak)
-            _count(values, update, totals)
-            masses, energies = recent[0, start - row * width :], recent[1, start - row * width :]
-            for i in range(len(values)):
-                scaled[i] = magnitude = abs(update[i]) * scale
-                masses[i] += magnitude
-                energies[i] += magnitude * magnitude
-            mass, energy = _moments(scaled)
+            for k, count in enumerate((still & 0xFFFF, still >> 16, zeros & 0xFFFF, zeros >> 16)):
+                totals[4 + k] += count
+            totals[8] += grown
             rows[0, row] += mass
             rows[1, row] += energy
-        if row % 256 == 255 or end == len(x):  # Before float32 loses the small ones.
-            columns += recent
-            recent[:] = 0
+        if row % 256 == 255 or row + 1 == rows.shape[1]:  # Before float32 loses the small ones.
+            for i in range(width):
+                columns[0, i] += masses[i]
+                columns[1, i] += energies[i]
+                masses[i] = energies[i] = 0
     return int(low), int(high), int(peak)
 
 
@@ -197,11 +166,8 @@ def _line_sums(x: Any, rows: Any, columns: Any) -> None:
 
 @compiled
 def _change_sums(x: Any, before: Any) -> tuple[float, float]:
-    mass, energy, change = 0.0, 0.0, np.empty(_PIECE, float32)
-    for start in range(0, len(x), _PIECE):
-        new, old = x[start : start + _PIECE], before[start : start + _PIECE]
-        for i in range(len(new)):
-            change[i] = new[i] - old[i]
-        found = wide_sums(change[: len(new)])
-        mass, energy = mass + found[0], energy + found[1]
+    mass, energy = 0.0, 0.0
+    for i in range(len(x)):
+        change = float64(x[i] - before[i])
+        mass, energy = plus(mass, abs(change)), plus(energy, change * change)
     return mass, energy
