@@ -18,8 +18,14 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)  # The workers share the cores.
 
 
-def pytest_collection_modifyitems(items):
-    """Tests that wait for other processes go first, while the other workers have plenty to do."""
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("long"):
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    # Tests that wait for other processes go first, while the other workers have plenty to do.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 

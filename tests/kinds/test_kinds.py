@@ -33,11 +33,13 @@ def test_it_saves_at_plain_quality(kind, direction, least):
 @pytest.mark.parametrize(
     ("kind", "twin"), [("changes", "weights"), ("gradients", "weights of one step")]
 )
+@pytest.mark.long
 def test_deltas_go_up_as_cheaply_as_weights(kind, twin):
     assert saving(kind, "up") > 0.9 * saving(twin, "up")
     assert saving(kind) > 0.9 * saving(twin)
 
 
+@pytest.mark.long
 def test_a_model_in_an_evaluate_reply_is_next_to_free():
     assert pair("evaluation that returns the model")[1].total < pair("evaluation")[1].total / 0.9
 
