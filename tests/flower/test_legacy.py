@@ -225,6 +225,7 @@ print(means[-1] - means[0], strategy.traffic.ratio)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_simulation_script(tmp_path):
     run = subprocess.run(
         [sys.executable, "-c", SCRIPT],

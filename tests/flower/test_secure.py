@@ -266,7 +266,7 @@ def test_a_compressed_grid_gives_a_stock_workflow_the_downlink_and_no_drift(pres
 
 
 @pytest.mark.parametrize("preset", ["balanced", "max"])
-@pytest.mark.parametrize("rate", [0.2, 0.9])
+@pytest.mark.parametrize("rate", [pytest.param(0.2, marks=pytest.mark.long), 0.9])
 def test_a_stiff_problem_converges_though_only_sums_are_seen(preset, rate):
     goals = [normal(50, 60) + normal(50, 60, seed=1 + client) / 3 for client in range(3)]
     lab = SecureLab(lambda m, client, _: {"0": m["0"] - rate * (m["0"] - goals[client])})

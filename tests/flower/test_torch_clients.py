@@ -57,11 +57,11 @@ def run(grid, start, inner=None, rounds=2, **options):
     ("dtype", "options"),
     [
         (torch.float32, {}),
-        (torch.float16, {}),
+        pytest.param(torch.float16, {}, marks=pytest.mark.long),
         (torch.float32, {"preset": "lossless"}),
         (torch.float16, {"uplink": "nf4", "downlink": "quantize(bits=8)"}),
-        (torch.float32, {"uplink": "feedback(inner=entropy)"}),
-        (torch.float32, {"uplink": "feedback(inner=quantize)"}),
+        pytest.param(torch.float32, {"uplink": "feedback(inner=entropy)"}, marks=pytest.mark.long),
+        pytest.param(torch.float32, {"uplink": "feedback(inner=quantize)"}, marks=pytest.mark.long),
         (torch.float16, {"uplink": "feedback(inner=topk)"}),
     ],
     ids=str,
@@ -80,7 +80,11 @@ def test_live_tensors_give_what_flowers_own_records_give(device, request, option
 
 
 @pytest.mark.parametrize(
-    ("options", "share"), [({"uplink": "entropy(bits=0.25)"}, 1 / 4), ({"preset": "max"}, 1 / 2)]
+    ("options", "share"),
+    [
+        pytest.param({"uplink": "entropy(bits=0.25)"}, 1 / 4, marks=pytest.mark.long),
+        ({"preset": "max"}, 1 / 2),
+    ],
 )
 def test_little_but_compressed_bytes_leaves_the_device(device, copied, options, share):
     run(federation(device, width=600), network(width=600), rounds=1, **options)

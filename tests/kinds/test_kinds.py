@@ -19,9 +19,9 @@ def saving(kind, direction="total"):
     ("kind", "direction", "least"),
     [
         ("fixed clipping", "total", 10),
-        ("adaptive clipping", "total", 10),
+        pytest.param("adaptive clipping", "total", 10, marks=pytest.mark.long),
         ("SCAFFOLD", "total", 6),
-        ("three widths", "down", 15),
+        pytest.param("three widths", "down", 15, marks=pytest.mark.long),
         ("personalised", "down", 15),
         ("vertical", "total", 4),
     ],
@@ -44,7 +44,7 @@ def test_a_model_in_an_evaluate_reply_is_next_to_free():
     assert pair("evaluation that returns the model")[1].total < pair("evaluation")[1].total / 0.9
 
 
-@pytest.mark.parametrize("key", ["dc", "control"])
+@pytest.mark.parametrize("key", ["dc", pytest.param("control", marks=pytest.mark.long)])
 def test_scaffolds_variate_stays_the_mean_of_the_clients(key):
     ours = pair("SCAFFOLD")[1] if key == "dc" else kinds.scaffold({}, key)
     assert ours.drift < 0.1

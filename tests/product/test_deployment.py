@@ -10,6 +10,7 @@ APP = Path(__file__).parents[2] / "simulations" / "traffic-app"
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_differences_cross_the_wire_and_the_apps_state_survives():
     """At 10 million parameters, fedcomp's state is in a file."""
     first, second = deploy.rounds(APP, "balanced", megabytes=40, count=2)

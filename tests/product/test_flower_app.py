@@ -30,6 +30,7 @@ def launch(app, config, nodes, folder):
     return json.loads(result_file.read_text()), run
 
 
+@pytest.mark.long
 def test_the_secagg_app_learns_through_a_dropout(tmp_path):
     result, _ = launch("secagg-app", "num-server-rounds=4", 4, tmp_path)
     assert result["clients"] == [4, 4, 3, 4]

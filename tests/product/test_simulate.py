@@ -86,6 +86,7 @@ def test_the_fashion_workloads_train_from_a_folder(capsys, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_curves_are_tabled_drawn_and_not_trained_twice(capsys, tmp_path):
     command = ["curves", "--workloads", "digits", "--rounds", "3", "--seeds", "0", "1", "--methods"]
     assert main([*command, "lossless", "nf4"]) == 0

@@ -247,6 +247,7 @@ def test_an_app_that_uses_fedcomp_already_gets_each_runs_settings(app, config):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_lora_app_learns_and_its_counter_reads_real_bytes():
     from pydoc_data.topics import topics
 

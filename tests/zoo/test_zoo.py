@@ -19,7 +19,7 @@ def plain(kind):
     return run(kind())
 
 
-@pytest.mark.parametrize("preset", SLACK)
+@pytest.mark.parametrize("preset", ["balanced", pytest.param("max", marks=pytest.mark.long)])
 @pytest.mark.parametrize("kind", APPS, ids=lambda kind: kind.__name__)
 def test_it_trains_as_without_compression(kind, preset, caplog):
     first, expected, *_ = plain(kind)
