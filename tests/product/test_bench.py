@@ -1,5 +1,7 @@
 """The benchmark command checks what it times. Speed itself is never asserted."""
 
+import pytest
+
 from fedcomp._cli import main
 from fedcomp_kernels import cpu
 
@@ -24,6 +26,7 @@ def test_a_wrong_kernel_is_refused(capsys, monkeypatch):
     assert "differs from" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_whole_round_is_split_by_side_and_held_to_the_rates_of_real_training(capsys):
     assert main(["bench", "--only=round", "--round-values=1000000"]) == 0
     lines = [line.strip() for line in capsys.readouterr().out.splitlines()]

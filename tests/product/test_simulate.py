@@ -51,6 +51,7 @@ def figures(output):
     return plain, compressed, float(re.search(r"in total.* ([\d.]+)x fewer", output)[1])
 
 
+@pytest.mark.long
 def test_the_default_run_keeps_its_accuracy_on_a_twentieth_of_the_bytes(capsys, tmp_path):
     assert main(["simulate", "--report", "run.html"]) == 0
     output = capsys.readouterr()
@@ -183,6 +184,7 @@ def test_a_missing_extra_is_named(capsys, monkeypatch, module, extra):
     ("name", "size"),
     [("gpt-scratch", 7_299_072), ("gpt-finetune", 7_372_800), ("gpt-lora", 393_216)],
 )
+@pytest.mark.long
 def test_the_gpt_workloads_have_their_documented_sizes(name, size, tiny_pretraining):
     assert sum(x.size for x in catalog.build(name, seed=0).initial_model().values()) == size
 
