@@ -13,7 +13,7 @@ from fedcomp_kernels import reference
 from fedcomp_kernels.reference import Bytes, Floats, packed_size, top_level
 
 from .batch import batches, field, locate, read
-from .common import BLOCK, launch, signed_keys, uniform
+from .common import BLOCK, launch, noise_word, signed_keys, uniform
 from .transfer import download
 
 _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
@@ -150,38 +150,33 @@ def _on_device(floats: bytes, device: torch.device) -> torch.Tensor:
 
 
 @triton.jit
-def _share_of_word(eight: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    """Move eight packed codes to where they lie in a 32-bit word, if they reach it at all."""
-    moved = tl.where(shift >= 0, eight[:, None] << (shift & 63), eight[:, None] >> (-shift & 63))
-    return tl.where((shift < 32) & (shift > -64), moved.to(tl.int32), 0)
-
-
-@triton.jit
 def _store_codes(out: tl.tensor, codes: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     program = tl.program_id(0).to(tl.int64)
     fours = tl.sum(tl.reshape(codes, (BLOCK // 4, 4)) << (tl.arange(0, 4) * BITS)[None, :], axis=1)
     if BITS == 2 or BITS == 4 or BITS == 8:
         at = out + program * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
         tl.store(at, fours.to(out.dtype.element_ty))
-    else:
+    elif BITS == 1:
         low, high = tl.split(tl.reshape(fours, (BLOCK // 8, 2)))
-        eights, lanes = low | high.to(tl.int64) << 4 * BITS, tl.arange(0, 8)[None, :]
-        if BITS == 1:
-            tl.store(out + program * (BLOCK // 8) + tl.arange(0, BLOCK // 8), eights.to(tl.uint8))
-        else:
-            # 32 codes fill BITS words. Storing single bytes reached 60% of a copy at 7 bits.
-            even, odd = tl.split(tl.reshape(eights, (BLOCK // 32, 2, 2)))
-            first, third = tl.split(even)
-            second, fourth = tl.split(odd)
-            words = _share_of_word(first, -32 * lanes) | _share_of_word(
-                second, 8 * BITS - 32 * lanes
-            )
-            words |= _share_of_word(third, 16 * BITS - 32 * lanes)
-            words |= _share_of_word(fourth, 24 * BITS - 32 * lanes)
-            rows = tl.arange(0, BLOCK // 32)[:, None]
-            tl.store(
-                out + program * (BLOCK // 32 * BITS) + rows * BITS + lanes, words, lanes < BITS
-            )
+        at = out + program * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
+        tl.store(at, (low | high << 4).to(tl.uint8))
+    else:
+        # 32 codes fill BITS words. Storing single bytes reached 60% of a copy at 7 bits.
+        rows, lanes = tl.arange(0, BLOCK // 32)[:, None], tl.arange(0, 8)[None, :]
+        words = _words_of(tl.reshape(fours, (BLOCK // 32, 8)), lanes, 4 * BITS)
+        tl.store(out + program * (BLOCK // 32 * BITS) + rows * BITS + lanes, words, lanes < BITS)
+
+
+@triton.jit
+def _words_of(fields: tl.tensor, lanes: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Lay each row's eight fields end to end, and return the 32-bit words that they make."""
+    first, cut = 32 * lanes // WIDTH, 32 * lanes % WIDTH
+    words = tl.gather(fields, tl.broadcast_to(first & 7, fields.shape), 1) >> cut
+    for k in tl.static_range(1, 2 + (WIDTH < 24) + (WIDTH < 20)):
+        shift = k * WIDTH - cut
+        later = tl.gather(fields, tl.broadcast_to(first + k & 7, fields.shape), 1)
+        words += later * tl.where(shift < 32, 1 << (shift & 31), 0)
+    return words
 
 
 @triton.jit
@@ -262,11 +257,14 @@ def _quantize(
             lower, upper = tl.load(levels + codes), tl.load(levels + codes + 1)
             codes += (uniform(index, first, second) * (upper - lower) < scaled - lower).to(tl.int32)
     elif BITS > 1:
-        scaled = tl.minimum(tl.maximum(scaled, -TOP), TOP)
+        scaled = tl.clamp(scaled, -1.0 * TOP, 1.0 * TOP)
         whole = tl.floor(scaled) if STOCHASTIC else scaled
         codes = (whole + _ROUNDER).to(tl.int32, bitcast=True) + (TOP - _ROUNDER_BITS)
         if STOCHASTIC:
-            codes += (uniform(index, first, second) < scaled - whole).to(tl.int32)
+            # The sign of this exact difference is quicker to get than a comparison's result.
+            draws = (noise_word(index, first, second) >> 8).to(tl.float32)
+            gaps = tl.fma(draws, 2**-24, whole - scaled)
+            codes += (gaps.to(tl.uint32, bitcast=True) >> 31).to(tl.int32)
     elif STOCHASTIC:
         codes = (uniform(index, first, second) * 2 - 1 < scaled).to(tl.int32)
     else:
