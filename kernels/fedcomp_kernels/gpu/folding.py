@@ -5,7 +5,6 @@ A thread has one column, so a warp reads a run of each slice, and the transform 
 
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -15,11 +14,12 @@ from fedcomp_kernels.operands import Difference
 
 from .batch import gather
 from .common import launch, noise_word, signed_keys
-from .transfer import to_device
 
 _ROWS = tl.constexpr(folding.ROWS)
 _SIGNS_IN_A_WORD = tl.constexpr(folding.SIGNS_IN_A_WORD)
 _ORTHONORMAL = tl.constexpr(float(folding.ORTHONORMAL))
+# A GPU writes memory in sectors of this many values. Part of one takes longer than all of it.
+_SECTOR, _WARP = tl.constexpr(8), tl.constexpr(32)
 _TILE = 128
 _VARYING = ["count", "columns", "slices", "first", "second"]
 
@@ -27,22 +27,35 @@ _VARYING = ["count", "columns", "slices", "first", "second"]
 def fold(x: Any, columns: int, seed: int) -> torch.Tensor:
     values = gather([x], [None])[0] if isinstance(x, Difference) else x
     sums = torch.empty(folding.ROWS * columns, dtype=torch.float32, device=values.device)
-    _launch(_fold, values, sums, seed)
+    _launch(_fold, triton.cdiv(columns, _TILE), values, sums, seed)
     return sums
 
 
 def unfold(sums: torch.Tensor, count: int, seed: int) -> torch.Tensor:
     values = torch.empty(count, dtype=torch.float32, device=sums.device)
-    _launch(_unfold, values, sums, seed)
+    warps = triton.cdiv(len(sums) // folding.ROWS + _SECTOR.value, _WARP.value - _SECTOR.value)
+    _launch(_unfold, triton.cdiv(warps * _WARP.value, _TILE), values, sums, seed)
     return values
 
 
-def _launch(kernel: Any, values: torch.Tensor, sums: torch.Tensor, seed: int) -> None:
+def _launch(
+    kernel: Any, programs: int, values: torch.Tensor, sums: torch.Tensor, seed: int
+) -> None:
     count, columns = len(values), len(sums) // folding.ROWS
-    shifts = folding.shifts(count, columns, seed)
-    offsets = to_device(np.pad(shifts, (0, -len(shifts) % folding.ROWS)), sums.device)
-    arguments = values, sums, offsets, count, columns, len(shifts), *signed_keys(seed)
-    launch(kernel, triton.cdiv(columns, _TILE), sums.device, *arguments, TILE=_TILE)
+    slices = triton.cdiv(count, columns)
+    layers = triton.cdiv(slices, folding.ROWS)
+    offsets = sums.new_empty(layers * folding.ROWS, dtype=torch.int32)
+    launch(_shifts, layers, sums.device, offsets, columns, *signed_keys(seed ^ folding.SHIFT_SEED))
+    arguments = values, sums, offsets, count, columns, slices, *signed_keys(seed)
+    launch(kernel, programs, sums.device, *arguments, TILE=_TILE)
+
+
+@triton.jit(do_not_specialize=["columns", "first", "second"])
+def _shifts(offsets: tl.tensor, columns: tl.tensor, first: tl.tensor, second: tl.tensor) -> None:
+    """This is quicker than a copy of ``folding.shifts`` from the host."""
+    number = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
+    words = noise_word(number, first, second).to(tl.uint64)
+    tl.store(offsets + number, (words * columns.to(tl.uint64) >> 32).to(tl.int32))
 
 
 @triton.jit
@@ -57,6 +70,7 @@ def _hadamard(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _layer(
     column: tl.tensor,
+    is_column: tl.tensor,
     start: tl.tensor,
     offsets: tl.tensor,
     count: tl.tensor,
@@ -74,7 +88,7 @@ def _layer(
     low, high = noise_word(index, first, second), noise_word(index + columns, first, second)
     word = tl.where(row < _SIGNS_IN_A_WORD, low ^ (low >> 16), high ^ (high >> 16))
     signs = (word << (31 - row % _SIGNS_IN_A_WORD).to(tl.uint32)) >> 31 << 31
-    return at.to(tl.int32), at < tl.where(column < columns, count, 0).to(tl.uint32), signs
+    return at.to(tl.int32), at < tl.where(is_column, count, 0).to(tl.uint32), signs
 
 
 @triton.jit
@@ -95,13 +109,14 @@ def _fold(
     TILE: tl.constexpr,
 ) -> None:
     column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
-    tile, start = tl.zeros((_ROWS, TILE), tl.float32), slices * 0
+    is_column, tile, start = column < columns, tl.zeros((_ROWS, TILE), tl.float32), slices * 0
     while start < slices:
-        at, exists, signs = _layer(column, start, offsets, count, columns, first, second)
-        tile += _signed(tl.load(values + at, exists, 0).to(tl.float32), signs)
+        at, exists, signs = _layer(column, is_column, start, offsets, count, columns, first, second)
+        loaded = tl.load(values + at, exists, 0, cache_modifier=".cg")  # Each is read only once.
+        tile += _signed(loaded.to(tl.float32), signs)
         start += _ROWS
     places = tl.arange(0, _ROWS)[:, None] * columns + column
-    tl.store(sums + places, _hadamard(tile, TILE), column < columns)
+    tl.store(sums + places, _hadamard(tile, TILE), is_column)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -116,10 +131,16 @@ def _unfold(
     second: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
+    """Warps overlap by a sector's columns, so that each can write whole sectors of every slice."""
+    thread = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
+    lane = thread % _WARP
+    column = thread // _WARP * (_WARP - _SECTOR) + lane - _SECTOR
     places = tl.arange(0, _ROWS)[:, None] * columns + column
-    tile, start = _hadamard(tl.load(sums + places, column < columns, 0), TILE), slices * 0
+    is_column = column.to(tl.uint32) < columns.to(tl.uint32)
+    tile = _hadamard(tl.load(sums + places, is_column, 0), TILE)
+    start = slices * 0
     while start < slices:
-        at, exists, signs = _layer(column, start, offsets, count, columns, first, second)
-        tl.store(values + at, _signed(tile, signs), exists)
+        at, exists, signs = _layer(column, is_column, start, offsets, count, columns, first, second)
+        is_own = (lane - (at & (_SECTOR - 1))).to(tl.uint32) < _WARP - _SECTOR
+        tl.store(values + at, _signed(tile, signs), exists & is_own)
         start += _ROWS
