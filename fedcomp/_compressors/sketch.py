@@ -59,6 +59,12 @@ class Source(NamedTuple):
     keeps_rate: bool = False
 
 
+class _Scales(NamedTuple):
+    whitening: Whitening
+    field: list[Any] | None
+    gain: float
+
+
 class _Rounded(NamedTuple):
     """Rounded sums: their number, their gain, the energy that they then have, and their field."""
 
@@ -98,9 +104,16 @@ class _Folding(Compressor):
         self, sources: Mapping[str, Source], context: EncodeContext
     ) -> dict[str, tuple[Parts, float]]:
         """Return each tensor's parts, and the noise that it got."""
+        # A pass over a tensor empties the caches, so this small work is several times as quick
+        # when it is done for all of them at once.
+        whitenings = {
+            name: Whitening.choose(tuple(source.values.shape), source.sums, source.noise)
+            for name, source in sources.items()
+        }
+        scales = {name: _Scales(x, x.write(), x.gain) for name, x in whitenings.items()}
 
         def fold(name: str) -> tuple[Parts, _Rounded, float]:
-            return self._fold(sources[name], context.seed_for(name) >> 32)
+            return self._fold(sources[name], scales[name], context.seed_for(name) >> 32)
 
         def finish(item: str | tuple[Parts, _Rounded, float]) -> tuple[Parts, float]:
             parts, rounded, noise = fold(item) if isinstance(item, str) else item
@@ -131,13 +144,12 @@ class _Folding(Compressor):
             return self.decompress_array(parts, tensor_spec.shape)
         return super().decode_parts(parts, tensor_spec)
 
-    def _fold(self, source: Source, seed: int) -> tuple[Parts, _Rounded, float]:
-        shape, size = tuple(source.values.shape), tensors.size_of(source.values)
-        whitening = Whitening.choose(shape, source.sums, source.noise)
-        x, peaks, energy = whitening.divide(source.values)
+    def _fold(self, source: Source, scales: _Scales, seed: int) -> tuple[Parts, _Rounded, float]:
+        size = tensors.size_of(source.values)
+        x, peaks, energy = scales.whitening.divide(source.values)
         before = float(source.sums[0].energy.sum())
         moving = math.prod(axis.moving_share for axis in source.sums)
-        gain = max(whitening.gain * energy / before, moving / _LARGEST_GAIN)
+        gain = max(scales.gain * energy / before, moving / _LARGEST_GAIN)
         noise = source.noise if source.keeps_rate else source.noise / gain
         columns = self._columns(size, noise)
         limit = math.sqrt(_OUTLIER * energy / columns)
@@ -146,8 +158,8 @@ class _Folding(Compressor):
         kernels, operand = tensors.kernels_for(x)
         rounded = self._round(kernels.fold(operand, columns, seed), size, energy, left, noise, seed)
         added = max(rounded.energy * max(size / rounded.length, 1) - left, 0)
-        parts = [seed, columns, nearest_code(rounded.gain), whitening.write(), outliers]
-        return parts, rounded, added * whitening.gain / before
+        parts = [seed, columns, nearest_code(rounded.gain), scales.field, outliers]
+        return parts, rounded, added * scales.gain / before
 
     @abstractmethod
     def _noises(

@@ -170,7 +170,7 @@ class LatticeTensor:
     integers: Array
 
     def __post_init__(self) -> None:
-        if self.lattice != EXACT:
+        if self.lattice != EXACT and self.integers.dtype != np.int8:
             low, high = int(self.integers.min(initial=0)), int(self.integers.max(initial=0))
             narrow = self.integers.astype(np.min_scalar_type(min(low, -1 - high)), copy=False)
             object.__setattr__(self, "integers", narrow)

@@ -71,7 +71,7 @@ class Whitening:
         """Undo :meth:`divide` in place, and return the peak."""
         return lines.scale_in_place(x, *self._factors)
 
-    @functools.cached_property
+    @property
     def gain(self) -> float:
         """The mean square of what :meth:`restore` does to the entries."""
         return math.prod(tensors.energy(x) / len(x) for x in self._factors if len(x))

@@ -150,6 +150,7 @@ def _apply(
                 )
             if tensor is None or tensor.tensor_spec != tensor_spec:
                 raise PayloadError("it is neither held nor sent")
+        tensor.digest  # noqa: B018  It is cached, and quickest here: in a thread, and in the cache.
         return tensor
 
     own = [name for name, item in items.items() if isinstance(item, list)]

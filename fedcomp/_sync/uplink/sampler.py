@@ -253,9 +253,10 @@ class UpdateSampler:
 
 
 def _move(tally: _Tally, after: Array | None) -> Array | None:
-    if after is None or len(after.reshape(-1)[:: tally.stride]) != len(tally.exact):
+    if after is None or len(sample := after.reshape(-1)[:: tally.stride]) != len(tally.exact):
         return None
-    return _difference(after, tally.exact, tally.stride) if tensors.can_round(after) else None
+    sample = np.ascontiguousarray(sample)
+    return _difference(sample, tally.exact, 1) if tensors.can_round(sample) else None
 
 
 def sampled_update(x: Array, exact: Array, stride: int) -> Array:

@@ -31,13 +31,8 @@ def encode(positions: NDArray[Any], values: NDArray[Any]) -> bytes:
     """Code ascending positions below 2^22, and non-zero values of magnitudes up to ``LARGEST``."""
     if len(values) != len(positions):
         raise ValueError(f"{len(positions)} positions came with {len(values)} values")
-    lists = np.empty((3, len(positions) + 1), uint32)
-    large = _to_lists(frozen(positions, int32), frozen(values, int32), lists)
-    counts = len(positions), large, large
-    coded = [_write(numbers[:count]) for numbers, count in zip(lists, counts, strict=True)]
-    header = HEADER.pack(MARK, *counts[:2], *(len(quotients) for _, quotients, _ in coded))
-    signs = np.packbits(values < 0, bitorder="little")
-    return b"".join([header, signs.data, *(part.data for parts in coded for part in parts)])
+    large, lengths, body = _encode(frozen(positions, int32), frozen(values, int32))
+    return HEADER.pack(MARK, len(positions), large, *lengths) + body.data
 
 
 def decode(
@@ -56,16 +51,40 @@ def decode(
     raise ValueError(f"the stream does not end where a tensor of {size} values does")
 
 
-def _write(numbers: NDArray[np.uint32]) -> tuple[NDArray[np.uint8], ...]:
+@compiled
+def _encode(positions: Any, values: Any) -> tuple[int, tuple[int, int, int], Any]:
+    """Return the last four numbers of the header, and all that follows it."""
+    lists = np.empty((3, len(positions) + 1), uint32)
+    large = _to_lists(positions, values, lists)
+    a, b, c = _write(lists[0][: len(values)]), _write(lists[1][:large]), _write(lists[2][:large])
+    signs = np.zeros(len(values) // 32 + 1, uint32)
+    for word in range(len(signs)):
+        run, bits = values[32 * word : 32 * word + 32], uint32(0)
+        for i in range(len(run)):
+            bits = uint32(bits | uint32(run[i] < 0) << uint32(i))
+        signs[word] = bits
+    body = np.concatenate((_as_bytes(signs, len(values)), *a, *b, *c))
+    return large, (len(a[1]), len(b[1]), len(c[1])), body
+
+
+@compiled
+def _write(numbers: Any) -> tuple[Any, Any, Any]:
     """Return a list's widths, quotients and remainders."""
     widths = np.zeros(-(-len(numbers) // (2 * BLOCK)), uint8)
-    bits = _choose_widths(numbers, widths)
-    quotients, remainders = (np.zeros(count // 32 + 2, uint32) for count in bits)
+    high, low = _choose_widths(numbers, widths)
+    quotients, remainders = np.zeros(high // 32 + 2, uint32), np.zeros(low // 32 + 2, uint32)
     _pack(numbers, widths, quotients, remainders)
-    return widths, *(
-        words.astype("<u4", copy=False).view(uint8)[: -(-count // 8)]
-        for words, count in zip((quotients, remainders), bits, strict=True)
-    )
+    return widths, _as_bytes(quotients, high), _as_bytes(remainders, low)
+
+
+@compiled
+def _as_bytes(words: Any, bits: int) -> Any:
+    """Return the bytes that hold the lowest bits of a stream, in little-endian order."""
+    data = np.empty(4 * len(words), uint8)
+    for i in range(len(words)):
+        for byte in range(4):
+            data[4 * i + byte] = words[i] >> uint32(8 * byte)
+    return data[: -(-bits // 8)]
 
 
 @compiled

@@ -15,8 +15,8 @@ from fedcomp_kernels.reference import Floats, materialize
 from .loops import noise_word
 
 # A tile fits a second-level cache. Its rows are not a power of two apart, or they would collide.
-_TILE, _TILE_STRIDE = 512, 528
-_COLUMNS_OF_A_TASK = 16 * _TILE
+_TILE, _TILE_STRIDE = 1024, 1040
+_COLUMNS_OF_A_TASK = 8 * _TILE
 
 
 def fold(x: Any, columns: int, seed: int) -> Floats:
