@@ -104,7 +104,9 @@ class CpuBackend(Backend, Protocol):
 
 
 class GpuBackend(Backend, Protocol):
-    def rice_encode(self, positions: Any, values: Any, /) -> bytes: ...
+    def rice_encode(
+        self, segments: Sequence[tuple[Any, Any]], /
+    ) -> list[tuple[bytes, NDArray[np.int32]]]: ...
 
     def fetch(self, tensors: Sequence[Any], /) -> list[Bytes]: ...
 

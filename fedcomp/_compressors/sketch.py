@@ -6,7 +6,7 @@ fraction of its noise. But that noise is everywhere, except in lines that are al
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,12 +18,12 @@ from fedcomp._arrays.tensors import FLOAT32, Array, Shape, Tensor, TensorSpec
 from fedcomp._spec import arguments
 from fedcomp._spec.registry import register
 from fedcomp._wire.fields import PayloadError, expect_int, expect_list
+from fedcomp._wire.independent import IndependentWriter
 from fedcomp._wire.integers import (
     SEGMENT,
     add_into,
     add_multiples,
     add_unless_wrapped,
-    independent_writer,
     write_sparse,
 )
 from fedcomp._wire.steps import finest_step, nearest_code, step_code, step_value
@@ -66,12 +66,23 @@ class _Scales(NamedTuple):
 
 
 class _Rounded(NamedTuple):
-    """Rounded sums: their number, their gain, the energy that they then have, and their field."""
+    """Rounded sums: their number, their gain, the energy that they then have, and their field.
+
+    For one that is still to be coded, that is the non-zeros' positions and integers.
+    """
 
     length: int
     gain: float
     energy: float
-    field: Callable[[], Any]
+    field: bytes | tuple[Tensor, Tensor]
+
+
+class _Folded(NamedTuple):
+    """A tensor's parts but the last, a call that gives that one, and the noise that it got."""
+
+    parts: Parts
+    last_part: Callable[[], Any]
+    noise: float
 
 
 class _Folding(Compressor):
@@ -112,17 +123,31 @@ class _Folding(Compressor):
         }
         scales = {name: _Scales(x, x.write(), x.gain) for name, x in whitenings.items()}
 
-        def fold(name: str) -> tuple[Parts, _Rounded, float]:
-            return self._fold(sources[name], scales[name], context.seed_for(name) >> 32)
+        writer = IndependentWriter()
+        here = [name for name, source in sources.items() if tensors.on_host(source.values)]
+        away = [name for name, source in sources.items() if not tensors.on_host(source.values)]
 
-        def finish(item: str | tuple[Parts, _Rounded, float]) -> tuple[Parts, float]:
-            parts, rounded, noise = fold(item) if isinstance(item, str) else item
-            return [*parts, rounded.field()], noise
+        def fold(name: str) -> _Folded:
+            return self._fold(sources[name], scales[name], context.seed_for(name) >> 32, writer)
 
-        # Other threads are not on the caller's CUDA stream, so a GPU's tensors are folded here.
-        work = (n if tensors.on_host(x.values) else fold(n) for n, x in sources.items())
+        def work() -> Iterator[str | _Folded]:
+            """Other threads are not on the caller's CUDA stream, so a GPU is used from here."""
+            yield from here
+            wave = []
+            for name in away:
+                wave.append(fold(name))
+                if writer.is_full or name == away[-1]:
+                    writer.flush()
+                    yield from wave
+                    wave = []
+
+        def finish(item: str | _Folded) -> tuple[Parts, float]:
+            parts, field, noise = fold(item) if isinstance(item, str) else item
+            return [*parts, field()], noise
+
         size = sum(tensors.size_of(source.values) for source in sources.values())
-        return dict(zip(sources, parallel.each(finish, work, size), strict=True))
+        found = dict(zip(here + away, parallel.each(finish, work(), size), strict=True))
+        return {name: found[name] for name in sources}
 
     def decompress_array(self, parts: Parts, shape: Shape) -> Array:
         seed, columns, gain, scales, outliers, data = expect_list(parts, 6, "the parts")
@@ -144,7 +169,9 @@ class _Folding(Compressor):
             return self.decompress_array(parts, tensor_spec.shape)
         return super().decode_parts(parts, tensor_spec)
 
-    def _fold(self, source: Source, scales: _Scales, seed: int) -> tuple[Parts, _Rounded, float]:
+    def _fold(
+        self, source: Source, scales: _Scales, seed: int, writer: IndependentWriter
+    ) -> _Folded:
         size = tensors.size_of(source.values)
         x, peaks, energy = scales.whitening.divide(source.values)
         before = float(source.sums[0].energy.sum())
@@ -157,9 +184,11 @@ class _Folding(Compressor):
         left = energy - taken if 2 * taken <= energy else tensors.energy(x)
         kernels, operand = tensors.kernels_for(x)
         rounded = self._round(kernels.fold(operand, columns, seed), size, energy, left, noise, seed)
+        field = rounded.field
         added = max(rounded.energy * max(size / rounded.length, 1) - left, 0)
         parts = [seed, columns, nearest_code(rounded.gain), scales.field, outliers]
-        return parts, rounded, added * scales.gain / before
+        write = (lambda: field) if isinstance(field, bytes) else writer.add(*field, rounded.length)
+        return _Folded(parts, write, added * scales.gain / before)
 
     @abstractmethod
     def _noises(
@@ -235,7 +264,7 @@ class Sketch(_Folding):
         overlap, squares = tensors.sparse_dots(sums, positions, integers)
         gain = left / overlap if is_normal and overlap and step > spread / 4 else step
         energy = gain**2 * squares
-        return _Rounded(count, gain, energy, independent_writer(positions, integers, count))
+        return _Rounded(count, gain, energy, (positions, integers))
 
     def _read(self, data: object, count: int) -> Array:
         if add_unless_wrapped(narrow := np.zeros(count, np.int8), data):
@@ -273,7 +302,7 @@ class Fold(_Folding):
         self, sums: Tensor, size: int, energy: float, left: float, noise: float, seed: int
     ) -> _Rounded:
         gain, signs = write_signs(sums, left)
-        return _Rounded(len(sums), gain, len(sums) * gain**2, lambda: signs)
+        return _Rounded(len(sums), gain, len(sums) * gain**2, signs)
 
     def _read(self, data: object, count: int) -> Array:
         return read_signs(data, count)

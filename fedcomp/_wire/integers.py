@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedcomp._arrays import backend, tensors
-from fedcomp._arrays.tensors import Array, Shape, Tensor
+from fedcomp._arrays import backend
+from fedcomp._arrays.tensors import Array, Shape
 from fedcomp_kernels import parallel
 
 from .coders import coder_of
@@ -23,7 +23,7 @@ _DENSE, _FEW = 1 / 8, 2**10
 _MOST_FOR_CONTEXTS = 2**16
 # Rice codes may take this multiple of another coder's bytes. With fewer non-zeros than the second
 # number they are not tried, since any coder is quick enough then.
-_RICE_TOLERANCE, _WORTH_RICE = 1.04, 2**13
+RICE_TOLERANCE, WORTH_RICE = 1.04, 2**13
 
 Coded: TypeAlias = bytes | list[bytes]
 
@@ -62,43 +62,21 @@ def join_segments(segments: list[bytes]) -> Coded:
 
 
 def write_sparse(positions: Array, values: Array | None, size: int) -> Coded:
-    return _write_segments(write_segment, positions, values, size)
-
-
-def independent_writer(positions: Tensor, values: Tensor, size: int) -> Callable[[], Coded]:
-    """Code integers that no context would predict, in Rice codes if those near their entropy.
-
-    What a GPU can do is done now, on the caller's stream. Any thread may call for the rest.
-    """
-    if tensors.on_host(values):
-
-        def write(at: Array, found: Array) -> bytes:
-            return _rice_if_small(at, found) or write_segment(at, found)
-
-        return lambda: _write_segments(write, positions, values, size)
-    segments: list[bytes | tuple[Array, Array]] = []
-    starts = tensors.beside(np.array(_starts(size), np.int32), positions)
-    cuts = tensors.namespace(positions).searchsorted(positions, starts).tolist()
-    for start, low, high in zip(_starts(size), cuts, [*cuts[1:], len(values)], strict=True):
-        at, found = positions[low:high] - start, values[low:high]
-        segments.append(_rice_if_small(at, found) or (tensors.to_host(at), tensors.to_host(found)))
-    return lambda: join_segments(
-        [x if isinstance(x, bytes) else write_segment(*x) for x in segments]
-    )
+    return write_segments(write_segment, positions, values, size)
 
 
 def write_for_many_readers(positions: Array, values: Array, size: int) -> Coded:
     """Use Rice codes, which are far quicker to read, if a trial shows them to be about as small."""
 
     def write(at: Array, found: Array) -> bytes:
-        first = max(len(at) - _WORTH_RICE, 0) // 2
-        run = slice(first, first + _WORTH_RICE)
+        first = max(len(at) - WORTH_RICE, 0) // 2
+        run = slice(first, first + WORTH_RICE)
         trial = at[run] - at[run][:1], found[run]
-        quick = _rice_coded(*trial)
-        is_small = quick and len(quick) <= _RICE_TOLERANCE * len(write_segment(*trial))
-        return (_rice_coded(at, found) if is_small else None) or write_segment(at, found)
+        quick = rice_coded(*trial)
+        is_small = quick and len(quick) <= RICE_TOLERANCE * len(write_segment(*trial))
+        return (rice_coded(at, found) if is_small else None) or write_segment(at, found)
 
-    return _write_segments(write, positions, values, size)
+    return write_segments(write, positions, values, size)
 
 
 def in_first_format(coded: Coded, size: int) -> Coded:
@@ -114,33 +92,15 @@ def in_first_format(coded: Coded, size: int) -> Coded:
     )
 
 
-def _rice_coded(positions: Array, values: Array) -> bytes | None:
+def rice_coded(positions: Array, values: Array) -> bytes | None:
     from fedcomp_kernels.coders import ricecoder
 
-    if len(positions) < _WORTH_RICE or max(-int(values.min()), values.max()) > ricecoder.LARGEST:
+    if len(positions) < WORTH_RICE or max(-int(values.min()), values.max()) > ricecoder.LARGEST:
         return None
     return ricecoder.encode(positions, values)
 
 
-def _rice_if_small(positions: Tensor, values: Tensor) -> bytes | None:
-    from fedcomp_kernels.coders import ricecoder
-
-    if len(values) < _WORTH_RICE:
-        return None
-    magnitudes = abs(values)
-    large = magnitudes[magnitudes > 1].clip(0, ricecoder.LARGEST + 1)
-    counts = tensors.to_host(tensors.namespace(values).bincount(large, minlength=2))
-    if len(counts) > ricecoder.LARGEST + 1:
-        return None
-    counts[:2] = int(positions[-1]) + 1 - len(values), len(values) - len(large)
-    counts = counts[counts > 0]
-    entropy = len(values) + counts @ np.log2(counts.sum() / counts)  # With a bit for each sign.
-    encode = ricecoder.encode if tensors.on_host(values) else backend.gpu().rice_encode
-    data = encode(positions, values)
-    return data if 8 * len(data) <= _RICE_TOLERANCE * entropy else None
-
-
-def _write_segments(
+def write_segments(
     write: Callable[[Array, Any], bytes], positions: Array, values: Array | None, size: int
 ) -> Coded:
     if size <= SEGMENT:

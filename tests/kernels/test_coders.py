@@ -105,7 +105,19 @@ def test_rice_codes_round_trip_and_triton_writes_the_same_bytes(name, device):
     data = ricecoder.encode(positions, values)
     np.testing.assert_array_equal(ricecoder.decode(data, 2**22), (positions, values))
     gpu = importlib.import_module("fedcomp_kernels.gpu")
-    assert gpu.rice_encode(*(torch.tensor(x, device=device) for x in RICE_CASES[name])) == data
+    ((found, _),) = gpu.rice_encode([[torch.tensor(x, device=device) for x in RICE_CASES[name]]])
+    assert found == data
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_segments_that_triton_codes_together_are_as_they_are_alone(device, seed):
+    cases = [*RICE_CASES.values(), RICE_CASES["none"], sparse(128, 1, 1), sparse(256, 1, 9)]
+    cases = [cases[i] for i in np.random.default_rng(seed).permutation(len(cases))]
+    gpu = importlib.import_module("fedcomp_kernels.gpu")
+    coded = gpu.rice_encode([[torch.tensor(x, device=device) for x in case] for case in cases])
+    for (data, large), (positions, values) in zip(coded, cases, strict=True):
+        assert data == ricecoder.encode(positions, values)
+        np.testing.assert_array_equal(large, abs(values[abs(values) > 1]))
 
 
 @pytest.mark.parametrize("step", [2.5, 3.3, 4.3])

@@ -68,8 +68,22 @@ def test_a_large_sketch_is_coded_on_the_device_where_rice_codes_pay(
     device, copied, monkeypatch, bits
 ):
     monkeypatch.setattr("fedcomp._wire.integers.SEGMENT", 2**14)
-    monkeypatch.setattr("fedcomp._wire.integers._WORTH_RICE", 2**9)
+    monkeypatch.setattr("fedcomp._wire.integers.WORTH_RICE", 2**9)
     model = {"x": torch.tensor(normal(200, 200), device=device)}
     data = fedcomp.encode(model, f"sketch(bits={bits})", seed=0)
     assert (sum(copied) < 40_000) == (bits < 1)
     assert data == fedcomp.encode(on_host(model), f"sketch(bits={bits})", seed=0)
+
+
+@pytest.mark.parametrize("bits", [0.6, 16])
+def test_sketches_keep_their_places_over_several_waves(device, copied, monkeypatch, bits):
+    monkeypatch.setattr("fedcomp._wire.integers.SEGMENT", 2**13)
+    monkeypatch.setattr("fedcomp._wire.integers.WORTH_RICE", 2**9)
+    monkeypatch.setattr("fedcomp._wire.independent._WAVE", 2**11)
+    model = {
+        str(i): torch.tensor(normal(rows, 100, seed=i), device=device)
+        for i, rows in enumerate([70, 200, 3, 90])
+    }
+    model = {**model, "2": normal(50, 100), "4": model["2"]}
+    spec = f"sketch(bits={bits})"
+    assert fedcomp.encode(model, spec, seed=0) == fedcomp.encode(on_host(model), spec, seed=0)

@@ -32,7 +32,7 @@ def encode(positions: NDArray[Any], values: NDArray[Any]) -> bytes:
     if len(values) != len(positions):
         raise ValueError(f"{len(positions)} positions came with {len(values)} values")
     large, lengths, body = _encode(frozen(positions, int32), frozen(values, int32))
-    return HEADER.pack(MARK, len(positions), large, *lengths) + body.data
+    return b"".join([HEADER.pack(MARK, len(positions), large, *lengths), body.data])
 
 
 def decode(

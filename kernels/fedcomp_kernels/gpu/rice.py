@@ -1,75 +1,134 @@
 """The Rice coder in Triton. It writes the very bytes of ``coders.ricecoder``.
 
 One pass chooses each block's width and counts its bits. Running sums of those say where every
-code starts, and a second pass sets the bits there.
+code starts, and a second pass sets the bits there. Launching and waiting take longer than either
+pass, so both cover the three lists of many segments, laid end to end.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 
 from fedcomp_kernels.coders import ricecoder
 
 from .common import launch
-from .dense import pack_bits
-from .transfer import download
+from .transfer import download, to_device
 
 _BLOCK, _WIDEST = tl.constexpr(ricecoder.BLOCK), tl.constexpr(ricecoder.WIDEST)
 _BLOCKS = tl.constexpr(8)  # For each program.
 
 
-def rice_encode(positions: torch.Tensor, values: torch.Tensor) -> bytes:
-    """Take int32 tensors within the limits of ``ricecoder.encode``."""
-    magnitudes = values.abs()
-    places = (magnitudes > 1).nonzero()[:, 0]
-    lists = [_gaps(positions), _gaps(places), magnitudes[places] - 2]
-    plans = list(map(_plan, lists))
-    lengths = -(-download(torch.stack([sums[:, -1] for _, sums in plans])) // 8)
-    signs = pack_bits((values < 0).float())
-    starts = [len(signs)]
-    for numbers, (quotients, remainders) in zip(lists, lengths.tolist(), strict=True):
-        for length in triton.cdiv(len(numbers), 2 * ricecoder.BLOCK), quotients, remainders:
-            starts.append(starts[-1] + length)
-    words = values.new_zeros(starts[-1] // 4 + 2)
-    words.view(torch.uint8)[: len(signs)] = signs
-    for i, (numbers, (widths, sums)) in enumerate(zip(lists, plans, strict=True)):
-        bits = (8 * start for start in starts[3 * i : 3 * i + 3])
-        arguments = numbers, len(numbers), widths, *sums, words, *bits
-        launch(_pack, len(widths) // _BLOCKS.value, words.device, *arguments)
-    header = ricecoder.HEADER.pack(ricecoder.MARK, len(values), len(places), *lengths[:, 0])
-    return header + download(words).tobytes()[: starts[-1]]
+def rice_encode(
+    segments: Sequence[tuple[torch.Tensor, torch.Tensor]],
+) -> list[tuple[bytes, NDArray[np.int32]]]:
+    """Code each segment's int32 positions and values. There may be 2^24 of each in all.
 
+    Return its stream, and those of its magnitudes that are not 1. If any of those is over
+    ``ricecoder.LARGEST``, the stream is of no use.
+    """
+    positions, values = map(torch.cat, zip(*segments, strict=True))
+    device, counts = values.device, np.array([len(found) for _, found in segments])
+    cuts = to_device(_starts(counts), device)
+    places = (values.abs() > 1).nonzero()[:, 0]
+    large = values[places].abs().clamp(max=ricecoder.LARGEST + 1)
+    large_cuts = torch.searchsorted(places, cuts)
+    places -= cuts[torch.searchsorted(cuts, places, right=True) - 1]
+    numbers = torch.cat([_gaps(positions, cuts), _gaps(places, large_cuts), large - 2])
+    large_counts = np.diff(download(large_cuts))
 
-def _gaps(ascending: torch.Tensor) -> torch.Tensor:
-    return (ascending.diff(prepend=ascending.new_full((1,), -1)) - 1).int()
-
-
-def _plan(numbers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each block's width, and the bits of quotients and of remainders before each block."""
-    programs = triton.cdiv(len(numbers), _BLOCKS.value * ricecoder.BLOCK)
-    widths = numbers.new_empty(programs * _BLOCKS.value)
+    # From here on, arrays have a row for each of the three lists and a column for each segment.
+    lengths = np.stack([counts, large_counts, large_counts])
+    blocks = _Blocks(lengths.reshape(-1), device)
+    widths = numbers.new_empty(blocks.table.shape[1])
     bits = numbers.new_zeros(2, len(widths) + 1)
-    launch(_choose_widths, programs, numbers.device, numbers, len(numbers), widths, *bits)
-    return widths, bits.cumsum(1, dtype=torch.int32)
+    launch(_choose_widths, blocks.programs, device, numbers, *blocks.table[:2], widths, *bits)
+    before = bits.cumsum(1, dtype=torch.int32)
+    at_lists = download(before[:, to_device(blocks.firsts, device)])
+    quotients, remainders = -(-np.diff(at_lists).reshape(2, *lengths.shape) // 8)
+
+    # A stream has its signs, and then each list's widths, quotients and remainders.
+    parts = np.stack([-(-lengths // (2 * ricecoder.BLOCK)), quotients, remainders], axis=1)
+    starts = _starts(np.vstack([-(-counts // 8), *parts]).T.reshape(-1))
+    first_bits = 8 * starts[:-1].reshape(-1, 10).T
+    origins = np.stack([first_bits[1 + part :: 3].reshape(-1) for part in range(3)])
+    origins -= np.vstack([4 * blocks.firsts, at_lists])[:, :-1]
+    sign_origins = first_bits[0] - _starts(counts)[:-1]
+    words = values.new_zeros(starts[-1] // 4 + 2)
+    tables = (to_device(x.astype(np.int32), device) for x in (*origins, sign_origins))
+    arguments = numbers, *blocks.table, widths, *before, words, *tables, values, len(values)
+    launch(_pack, blocks.programs, device, *arguments)
+
+    data, magnitudes = download(words).view(np.uint8), download(large)
+    headers = np.vstack([counts, large_counts, quotients]).T.tolist()
+    streams = np.split(data, starts[10::10])[:-1]
+    return [
+        (ricecoder.HEADER.pack(ricecoder.MARK, *header) + stream.data, found)
+        for header, stream, found in zip(
+            headers, streams, np.split(magnitudes, np.cumsum(large_counts))[:-1], strict=True
+        )
+    ]
+
+
+class _Blocks:
+    """Cuts lists that lie end to end into blocks, with empty ones to fill the last program.
+
+    ``table`` has where each block starts, its length and its list. ``firsts`` has each list's
+    first block, and then their number.
+    """
+
+    def __init__(self, lengths: NDArray[Any], device: torch.device) -> None:
+        counts, starts = -(-lengths // ricecoder.BLOCK), _starts(lengths)
+        self.firsts = _starts(counts)
+        self.programs = triton.cdiv(int(self.firsts[-1]), _BLOCKS.value)
+        owner = np.repeat(np.arange(len(lengths)), counts)
+        start = starts[owner] + ricecoder.BLOCK * (np.arange(len(owner)) - self.firsts[owner])
+        table = np.zeros((3, self.programs * _BLOCKS.value), np.int32)
+        table[:, : len(owner)] = (
+            start,
+            np.minimum(starts[owner + 1] - start, ricecoder.BLOCK),
+            owner,
+        )
+        self.table = to_device(table, device)
+
+
+def _starts(lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """Return where runs of these lengths start, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def _gaps(ascending: torch.Tensor, cuts: torch.Tensor) -> torch.Tensor:
+    """The numbers start again at each cut."""
+    previous = torch.cat([ascending.new_zeros(1), ascending]).index_fill_(0, cuts, -1)
+    return (ascending - previous[:-1] - 1).int()
 
 
 @triton.jit
-def _read(numbers: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Return this program's blocks, their numbers as rows, and which of those exist."""
-    block = tl.program_id(0) * _BLOCKS + tl.arange(0, _BLOCKS)
-    index = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    return block, tl.load(numbers + index, index < count, 0), index < count
+def _read(starts: tl.tensor, lengths: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Return this program's blocks, their numbers' indices as rows, and which of those exist."""
+    block, within = (
+        tl.program_id(0) * _BLOCKS + tl.arange(0, _BLOCKS),
+        tl.arange(0, _BLOCK)[None, :],
+    )
+    index = tl.load(starts + block)[:, None] + within
+    return block, index, within < tl.load(lengths + block)[:, None]
 
 
-@triton.jit(do_not_specialize=["count", "remainder_bits"])
+@triton.jit(do_not_specialize_on_alignment=["remainder_bits"])
 def _choose_widths(
     numbers: tl.tensor,
-    count: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
     widths: tl.tensor,
     quotient_bits: tl.tensor,
     remainder_bits: tl.tensor,
 ) -> None:
-    block, run, exists = _read(numbers, count)
+    block, index, exists = _read(starts, lengths)
+    run = tl.load(numbers + index, exists, 0)
     length = tl.sum(exists.to(tl.int32), axis=1)
     mean, width = tl.sum(run, axis=1) // tl.maximum(length, 1), tl.zeros((_BLOCKS,), tl.int32)
     for power in tl.static_range(2, _WIDEST + 2):
@@ -92,26 +151,35 @@ def _set_bits(words: tl.tensor, bit: tl.tensor, value: tl.tensor) -> None:
     tl.atomic_or(words + (bit >> 5) + 1, high, high != 0, sem="relaxed")
 
 
-@triton.jit(
-    do_not_specialize=["count", "remainders_before", "width_bit", "quotient_bit", "remainder_bit"]
-)
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["remainders_before"])
 def _pack(
     numbers: tl.tensor,
-    count: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    owners: tl.tensor,
     widths: tl.tensor,
     quotients_before: tl.tensor,
     remainders_before: tl.tensor,
     words: tl.tensor,
-    width_bit: tl.tensor,
-    quotient_bit: tl.tensor,
-    remainder_bit: tl.tensor,
+    width_origins: tl.tensor,
+    quotient_origins: tl.tensor,
+    remainder_origins: tl.tensor,
+    sign_origins: tl.tensor,
+    values: tl.tensor,
+    count: tl.tensor,
 ) -> None:
-    block, run, exists = _read(numbers, count)
+    """A list's origins turn running sums over all lists into the bits of its own stream."""
+    block, index, exists = _read(starts, lengths)
+    run, owner = tl.load(numbers + index, exists, 0), tl.load(owners + block)
     width = tl.load(widths + block)
-    _set_bits(words, width_bit + 4 * block, width)
+    _set_bits(words, tl.load(width_origins + owner) + 4 * block, width)
     quotients = run >> width[:, None]
-    ends = tl.load(quotients_before + block)[:, None] + tl.cumsum(quotients + 1, axis=1)
-    _set_bits(words, quotient_bit + ends - 1, exists.to(tl.int32))
+    first = tl.load(quotient_origins + owner) + tl.load(quotients_before + block)
+    _set_bits(words, first[:, None] + tl.cumsum(quotients + 1, axis=1) - 1, exists.to(tl.int32))
+    first = tl.load(remainder_origins + owner) + tl.load(remainders_before + block)
     within = width[:, None] * tl.arange(0, _BLOCK)[None, :]
-    starts = remainder_bit + tl.load(remainders_before + block)[:, None] + within
-    _set_bits(words, starts, run - (quotients << width[:, None]))
+    _set_bits(words, first[:, None] + within, run - (quotients << width[:, None]))
+    # The first lists have a number for each of the ``count`` values.
+    first = tl.load(sign_origins + owner, tl.load(starts + block) < count, 0)
+    is_negative = tl.load(values + index, exists & (index < count), 0) < 0
+    _set_bits(words, first[:, None] + index, is_negative.to(tl.int32))

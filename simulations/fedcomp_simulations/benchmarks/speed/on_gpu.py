@@ -55,7 +55,7 @@ def _entropy_coding(x: torch.Tensor) -> str:
     step = step_for(noise_at(UPLINK_BITS))
     positions, values = gpu.round_sparse(x[:SEGMENT], 1 / step, None)
     on_host = tensors.to_host(positions), tensors.to_host(values)
-    data = gpu.rice_encode(positions, values)
+    ((data, _),) = gpu.rice_encode([(positions, values)])
     checks.require(data == ricecoder.encode(*on_host), "the Rice coder")
     ratio = len(data) / len(rangecoder.encode(*on_host))
     return row("Rice codes' bytes, over the range coder's", "", f"{ratio:.3f}x")
