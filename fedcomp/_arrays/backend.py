@@ -98,6 +98,10 @@ class CpuBackend(Backend, Protocol):
         self, target: NDArray[Any], positions: NDArray[Any], values: NDArray[Any], /
     ) -> bool: ...
 
+    def add_multiples_at(
+        self, target: NDArray[Any], positions: NDArray[Any], integers: NDArray[Any], step: float, /
+    ) -> None: ...
+
     def moves(
         self, x: Floats, held: NDArray[Any], step: float, band: float, /
     ) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...

@@ -16,6 +16,7 @@ from fedcomp._wire.envelope import packed_length
 from fedcomp._wire.fields import expect_list
 from fedcomp._wire.integers import (
     SEGMENT,
+    add_multiples,
     contexts_pay,
     join_segments,
     read_segments,
@@ -81,16 +82,16 @@ class Entropy(Quantizer):
     def add_decoded(self, target: Tensor, parts: Parts, tensor_spec: TensorSpec, sign: int) -> None:
         code, coded = expect_list(parts, 2, "the parts")
         step, pending = np.float32(sign * step_value(code)), []
+        if tensors.on_host(target):
+            add_multiples(target, coded, float(step))
+            return
 
-        def add(start: int, positions: Array, integers: Array) -> None:
+        def keep(start: int, positions: Array, integers: Array) -> None:
+            """Other threads are not on the caller's CUDA stream."""
             with np.errstate(over="ignore", invalid="ignore"):
-                values = integers.astype(np.float32) * step
-                if tensors.on_host(target):
-                    target[start:][positions] += values
-                else:  # Other threads are not on the caller's CUDA stream.
-                    pending.append((positions + start, values))
+                pending.append((positions + start, integers.astype(np.float32) * step))
 
-        read_segments(coded, tensor_spec.size, add)
+        read_segments(coded, tensor_spec.size, keep)
         for positions, values in pending:
             target[tensors.beside(positions, target)] += tensors.beside(values, target)
 

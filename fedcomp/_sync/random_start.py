@@ -1,20 +1,22 @@
 """Tells a model that was freshly drawn from one that has been trained."""
 
+import itertools
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from fedcomp._arrays.tensors import Array
+from fedcomp_kernels import parallel
 
 _SMALLEST = 64
 
 
 def untrained(model: Mapping[str, Array]) -> list[str]:
     """Return the matrices that look freshly drawn, provided that they are nearly all the model."""
-    names = [name for name, x in model.items() if _looks_drawn(x)]
-    drawn, total = sum(model[name].size for name in names), sum(x.size for x in model.values())
-    return names if drawn >= 0.9 * total else []
+    total = sum(x.size for x in model.values())
+    names = list(itertools.compress(model, parallel.each(_looks_drawn, model.values(), total)))
+    return names if sum(model[name].size for name in names) >= 0.9 * total else []
 
 
 def _looks_drawn(x: Array) -> bool:

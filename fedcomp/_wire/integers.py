@@ -165,11 +165,10 @@ def add_unless_wrapped(integers: Array, coded: object) -> bool:
 
 
 def add_multiples(values: Array, coded: object, step: float) -> None:
-    """Add coded integers, times a step, to a flat float32 array in place."""
+    """Add coded integers, times a step, to a flat float32 or float64 array in place."""
 
     def add(start: int, positions: Array, integers: Array) -> None:
-        with np.errstate(over="ignore", invalid="ignore"):
-            values[start:][positions] += integers.astype(np.float32) * np.float32(step)
+        backend.cpu().add_multiples_at(values[start:], positions, integers, step)
 
     read_segments(coded, len(values), add)
 

@@ -18,13 +18,14 @@ from fedcomp_kernels.reference import Bytes, Floats, largest, materialize, packe
 
 from . import loops
 from .folding import fold, unfold
-from .integers import add_at, moves
+from .integers import add_at, add_multiples_at, moves
 from .scaling import add_weighted, line_codes, scale_in_place, scale_lines
 from .sums import change_sums, line_sums, reply_sums
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
 __all__ = [
     "add_at",
+    "add_multiples_at",
     "add_weighted",
     "change_sums",
     "dot",

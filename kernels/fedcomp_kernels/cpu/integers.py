@@ -21,6 +21,18 @@ def add_at(target: NDArray[Any], positions: NDArray[Any], values: NDArray[Any]) 
     return _add_at(target, frozen(positions, int32), frozen(values, values.dtype.type))
 
 
+def add_multiples_at(
+    target: NDArray[Any], positions: NDArray[Any], integers: NDArray[Any], step: float
+) -> None:
+    """Add the float32 products of integers and a step to floats at distinct positions, in place."""
+    if len(integers) != len(positions) or (len(positions) and positions[-1] >= len(target)):
+        raise ValueError(
+            f"the positions do not fit {len(integers)} values, or {len(target)} places"
+        )
+    levels = frozen(integers, integers.dtype.type)
+    _add_multiples_at(target, frozen(positions, int32), levels, float32(step))
+
+
 def moves(
     x: Floats, held: NDArray[Any], step: float, band: float
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -46,6 +58,12 @@ def _add_at(target: Any, positions: Any, values: Any) -> bool:
         target[at] = total
         fits &= target[at] == total
     return fits
+
+
+@compiled
+def _add_multiples_at(target: Any, positions: Any, integers: Any, step: Any) -> None:
+    for i in range(len(positions)):
+        target[uint64(positions[i])] += float32(integers[i]) * step
 
 
 @compiled

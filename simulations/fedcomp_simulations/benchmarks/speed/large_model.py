@@ -61,9 +61,8 @@ def main(values: float, device: str = "cpu") -> None:
     def show(server_round: int, arrays: object) -> None:
         grid.note_peak()
         seconds, models = time.perf_counter() - started, grid.peak / 4 / size
-        print(
-            f"{size:,} values, round {server_round}: {seconds:.0f} s, {models:.2f} float32 models"
-        )
+        line = f"{size:,} values, round {server_round}: {seconds:.0f} s"
+        print(f"{line}, {models:.2f} float32 models", flush=True)
 
     result = strategy.start(grid, fedcomp.from_state_dict(model), _ROUNDS, evaluate_fn=show)
     move = torch.tensor(result.arrays["0"].numpy(), device=device) - first
