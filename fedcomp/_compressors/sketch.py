@@ -182,8 +182,7 @@ class _Folding(Compressor):
         limit = math.sqrt(_OUTLIER * energy / columns)
         outliers, taken = _take_outliers(x.reshape(-1), peaks, limit)
         left = energy - taken if 2 * taken <= energy else tensors.energy(x)
-        kernels, operand = tensors.kernels_for(x)
-        rounded = self._round(kernels.fold(operand, columns, seed), size, energy, left, noise, seed)
+        rounded = self._round(x.reshape(-1), columns, energy, left, noise, seed)
         field = rounded.field
         added = max(rounded.energy * max(size / rounded.length, 1) - left, 0)
         parts = [seed, columns, nearest_code(rounded.gain), scales.field, outliers]
@@ -201,9 +200,9 @@ class _Folding(Compressor):
 
     @abstractmethod
     def _round(
-        self, sums: Tensor, size: int, energy: float, left: float, noise: float, seed: int
+        self, x: Tensor, columns: int, energy: float, left: float, noise: float, seed: int
     ) -> _Rounded:
-        """The tensor had ``energy``, of which its outliers have ``left`` some for the sums."""
+        """Fold and round a flat tensor. It had ``energy``, of which its outliers ``left`` some."""
 
     @abstractmethod
     def _read(self, data: object, count: int) -> Array: ...
@@ -247,10 +246,10 @@ class Sketch(_Folding):
         return min(max(-(-size // ROWS // folds), _ENOUGH_COLUMNS), -(-size // ROWS))
 
     def _round(
-        self, sums: Tensor, size: int, energy: float, left: float, noise: float, seed: int
+        self, x: Tensor, columns: int, energy: float, left: float, noise: float, seed: int
     ) -> _Rounded:
-        count = len(sums)
-        step = normal_rounding.step_for((1 + noise) / max(size / count, 1) - 1)
+        count = ROWS * columns
+        step = normal_rounding.step_for((1 + noise) / max(len(x) / count, 1) - 1)
         step = step if count >= ROWS * _ENOUGH_COLUMNS else min(step, _SAFE_STEP)
         spread = math.sqrt(energy / count)
         # What a few outliers leave is far from normal. Rounding at random is unbiased regardless.
@@ -258,10 +257,15 @@ class Sketch(_Folding):
         step *= math.sqrt(left / count) if is_normal else spread / math.sqrt(2)
         # No sum is far above the root of their energy, so most steps need no look at the peak.
         if step < finest_step(4 * math.sqrt(left)):
-            step = max(step, finest_step(tensors.peak(sums)))
+            step = max(step, finest_step(tensors.peak(_sums(x, columns, seed))))
         step = step_value(step_code(max(step, 2.0**-120)))
-        positions, integers = _round_sparse(sums, step, None if is_normal else seed + 2**32)
-        overlap, squares = tensors.sparse_dots(sums, positions, integers)
+        if is_normal and tensors.on_host(x):
+            found = backend.cpu().fold_and_round(x, columns, seed, 1 / step)
+            positions, integers, overlap, squares = found
+        else:
+            sums = _sums(x, columns, seed)
+            positions, integers = _round_sparse(sums, step, None if is_normal else seed + 2**32)
+            overlap, squares = tensors.sparse_dots(sums, positions, integers)
         gain = left / overlap if is_normal and overlap and step > spread / 4 else step
         energy = gain**2 * squares
         return _Rounded(count, gain, energy, (positions, integers))
@@ -299,9 +303,9 @@ class Fold(_Folding):
         return -(-size // ROWS // self.times)
 
     def _round(
-        self, sums: Tensor, size: int, energy: float, left: float, noise: float, seed: int
+        self, x: Tensor, columns: int, energy: float, left: float, noise: float, seed: int
     ) -> _Rounded:
-        gain, signs = write_signs(sums, left)
+        gain, signs = write_signs(sums := _sums(x, columns, seed), left)
         return _Rounded(len(sums), gain, len(sums) * gain**2, signs)
 
     def _read(self, data: object, count: int) -> Array:
@@ -317,6 +321,11 @@ def noise_shares(model: Mapping[str, tuple[int, float]]) -> dict[str, float]:
     energy = sum(energy for _, energy in model.values())
     level = energy / (sum(model[name][0] * spread for name, spread in spreads.items()) or 1)
     return {name: level / spread for name, spread in spreads.items()}
+
+
+def _sums(x: Tensor, columns: int, seed: int) -> Tensor:
+    kernels, operand = tensors.kernels_for(x)
+    return kernels.fold(operand, columns, seed)
 
 
 def _take_outliers(x: Tensor, peaks: Array, limit: float) -> tuple[list[Any] | None, float]:

@@ -107,8 +107,8 @@ def write_segments(
         return write(positions, values)
 
     def write_from(start: int) -> bytes:
-        bounds = np.array([start, min(start + SEGMENT, size)], positions.dtype)
-        low, high = np.searchsorted(positions, bounds)
+        lasts = np.array([start - 1, min(start + SEGMENT, size) - 1], positions.dtype)
+        low, high = np.searchsorted(positions, lasts, "right")
         return write(positions[low:high] - start, None if values is None else values[low:high])
 
     return parallel.each(write_from, _starts(size), len(positions))

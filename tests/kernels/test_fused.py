@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedcomp._arrays import profile
-from fedcomp_kernels import cpu
+from fedcomp_kernels import cpu, folding
 from fedcomp_kernels.operands import Difference
 from helpers import assert_identical, normal
 
@@ -60,6 +60,22 @@ def test_dots_with_a_sparse_vector():
     x, integers = normal(5001), np.rint(normal(5001, seed=1)).astype(np.int32)
     found = cpu.sparse_dots(x, np.flatnonzero(integers), integers[integers != 0])
     assert found == pytest.approx([x.astype(float) @ integers, integers @ integers])
+
+
+@pytest.mark.parametrize(
+    ("size", "columns"), [(64, 1), (1000, 3), (40_001, 626), (70_000, 515), (1_100_000, 17_188)]
+)
+@pytest.mark.parametrize("factor", [1e-9, 0.3, 1, 77.7])
+def test_folding_and_rounding_at_once_equals_one_after_the_other(size, columns, factor):
+    # Whole numbers give sums that are multiples of an eighth, so a factor of 1 meets many ties.
+    x = np.rint(normal(size, scale=2))
+    sums = folding.fold(x, columns, 5)
+    levels = np.rint(sums * np.float32(factor)).astype(np.int32)
+    positions, integers, overlap, squares = cpu.fold_and_round(x, columns, 5, factor)
+    np.testing.assert_array_equal(positions, np.flatnonzero(levels))
+    assert_identical(integers, levels[levels != 0])
+    wide = levels.astype(float)
+    assert (overlap, squares) == pytest.approx((wide @ sums, wide @ wide))
 
 
 def test_line_codes_scale_far_lines_or_all():

@@ -17,7 +17,7 @@ from fedcomp_kernels.operands import RUN, MagnitudeStats, Segment
 from fedcomp_kernels.reference import Bytes, Floats, largest, materialize, packed_size, top_level
 
 from . import loops
-from .folding import fold, unfold
+from .folding import fold, fold_and_round, unfold
 from .integers import add_at, add_multiples_at, moves
 from .scaling import add_weighted, line_codes, scale_in_place, scale_lines
 from .sums import change_sums, line_sums, reply_sums
@@ -30,6 +30,7 @@ __all__ = [
     "change_sums",
     "dot",
     "fold",
+    "fold_and_round",
     "gather",
     "largest",
     "line_codes",

@@ -1,54 +1,83 @@
 """Folding on a CPU, a tile of columns at a time. See ``fedcomp_kernels.folding``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy import float32, uint32, uint64
+from numpy import float32, float64, int32, uint32, uint64
+from numpy.typing import NDArray
 
 from fedcomp_kernels import noise, parallel
 from fedcomp_kernels.folding import ORTHONORMAL, ROWS, SHIFT_SEED, SIGNS_IN_A_WORD
 from fedcomp_kernels.jit import compiled, frozen, inlined
 from fedcomp_kernels.reference import Floats, materialize
+from fedcomp_kernels.vectors import LANES, convert, full, load, rint, store, total, view
 
-from .loops import noise_word
+from .loops import append_beyond, noise_word
 
-# A tile fits a second-level cache. Its rows are not a power of two apart, or they would collide.
-_TILE, _TILE_STRIDE = 1024, 1040
-_COLUMNS_OF_A_TASK = 8 * _TILE
+# A tile fits a second-level cache, and eight of its rows the first. They are not a power of two
+# apart, or they would collide there.
+_TILE, _TILE_STRIDE = 512, 528
+_COLUMNS_OF_A_TASK = 32 * _TILE
 
 
 def fold(x: Any, columns: int, seed: int) -> Floats:
     sums = np.empty(ROWS * columns, float32)
-    _run(_fold, frozen(materialize(x), float32), sums, len(x), columns, seed)
+    _run(partial(_fold, frozen(materialize(x), float32), sums), len(x), columns, seed)
     return sums
+
+
+def fold_and_round(
+    x: Floats, columns: int, seed: int, factor: float
+) -> tuple[NDArray[np.int32], NDArray[np.int32], float, float]:
+    """Fold, and round ``factor`` times each sum to nearest, without ever holding all the sums.
+
+    Return the non-zeros' positions and integers, and the dot products of those with the sums and
+    with themselves.
+    """
+    factor32 = float32(factor)
+    loop = partial(_fold_and_round, frozen(x, float32), factor32, _largest_zero(factor32))
+    positions, integers, ends, overlaps, squares = zip(
+        *_run(loop, len(x), columns, seed), strict=True
+    )
+    return _by_row(positions, ends), _by_row(integers, ends), sum(overlaps), sum(squares)
 
 
 def unfold(sums: Any, count: int, seed: int, gain: float = 1) -> Floats:
     """The sums may be integers, and are multiplied by ``gain`` as they are read."""
     values = np.empty(count, float32)
-    _run(
-        partial(_unfold, float32(gain)),
-        frozen(sums, sums.dtype.type),
-        values,
-        count,
-        len(sums) // ROWS,
-        seed,
-    )
+    loop = partial(_unfold, float32(gain), frozen(sums, sums.dtype.type), values)
+    _run(loop, count, len(sums) // ROWS, seed)
     return values
 
 
-def _run(
-    loop: Callable[..., None], source: Any, target: Floats, count: int, columns: int, seed: int
-) -> None:
+def _run(loop: Callable[..., Any], count: int, columns: int, seed: int) -> list[Any]:
+    """Call a loop for each range of columns."""
     offsets = _shifts(count, columns, *map(uint32, noise.keys(seed ^ SHIFT_SEED)))
     layout = columns, offsets, *map(uint32, noise.keys(seed))
 
-    def task(start: int) -> None:
-        loop(source, target, start, min(start + _COLUMNS_OF_A_TASK, columns), *layout)
+    def task(start: int) -> Any:
+        return loop(start, min(start + _COLUMNS_OF_A_TASK, columns), layout)
 
-    parallel.each(task, range(0, columns, _COLUMNS_OF_A_TASK), count)
+    return parallel.each(task, range(0, columns, _COLUMNS_OF_A_TASK), count)
+
+
+def _by_row(lists: Sequence[NDArray[np.int32]], ends: Sequence[Any]) -> NDArray[np.int32]:
+    """Merge the tasks' lists, given where each row ends in each."""
+    if len(lists) == 1:
+        return lists[0]
+    tasks = [(items, [0, *each.tolist()]) for items, each in zip(lists, ends, strict=True)]
+    return np.concatenate([x[at[row] : at[row + 1]] for row in range(ROWS) for x, at in tasks])
+
+
+@compiled
+def _largest_zero(factor: Any) -> Any:
+    """Return the largest float32 whose product with a positive factor rounds to zero."""
+    value = np.nextafter(float32(0.5) / factor * float32(1 + 2**-21), float32(np.inf))
+    while value * factor > 0.5:
+        value = np.nextafter(value, float32(0))
+    return value
 
 
 @compiled
@@ -60,32 +89,28 @@ def _shifts(count: int, columns: int, first: Any, second: Any) -> Any:
 
 
 @inlined
-def _three_stages(tile: Any, first: Any, gap: Any) -> None:
-    """Mix eight rows. Since ``gap`` is a constant, LLVM sees that they do not overlap."""
-    for column in range(_TILE):
-        i, step = uint64(first + column), uint64(gap)
-        j, k, m = i + step, i + uint64(2) * step, i + uint64(3) * step
-        half = uint64(4) * step
-        a, b, c, d = tile[i], tile[j], tile[k], tile[m]
-        e, f, g, h = tile[i + half], tile[j + half], tile[k + half], tile[m + half]
-        a, b, c, d, e, f, g, h = a + b, a - b, c + d, c - d, e + f, e - f, g + h, g - h
+def _three_stages(tile: Any, row: Any, gap: Any, width: Any) -> None:
+    """Mix eight rows that are ``gap`` apart."""
+    step = gap * _TILE_STRIDE
+    for i in range(row * _TILE_STRIDE, row * _TILE_STRIDE + width, LANES):
+        a, b = _butterfly(load(tile, i, LANES), load(tile, i + step, LANES))
+        c, d = _butterfly(load(tile, i + 2 * step, LANES), load(tile, i + 3 * step, LANES))
+        e, f = _butterfly(load(tile, i + 4 * step, LANES), load(tile, i + 5 * step, LANES))
+        g, h = _butterfly(load(tile, i + 6 * step, LANES), load(tile, i + 7 * step, LANES))
         a, b, c, d, e, f, g, h = a + c, b + d, a - c, b - d, e + g, f + h, e - g, f - h
-        tile[i], tile[j], tile[k], tile[m] = a + e, b + f, c + g, d + h
-        tile[i + half], tile[j + half], tile[k + half], tile[m + half] = a - e, b - f, c - g, d - h
+        for k, mixed in enumerate((a + e, b + f, c + g, d + h, a - e, b - f, c - g, d - h)):
+            store(tile, i + k * step, LANES, mixed)
 
 
 @inlined
-def _hadamard(flat_tile: Any) -> None:
-    for group in range(8):
-        _three_stages(flat_tile, 8 * group * _TILE_STRIDE, _TILE_STRIDE)
-    for group in range(8):
-        _three_stages(flat_tile, group * _TILE_STRIDE, 8 * _TILE_STRIDE)
+def _butterfly(a: Any, b: Any) -> Any:
+    return a + b, a - b
 
 
 @compiled
 def _new_tile() -> Any:
     """Return it flat, starting on a cache line."""
-    room = np.zeros(ROWS * _TILE_STRIDE + 16, float32)
+    room = np.empty(ROWS * _TILE_STRIDE + 16, float32)
     return room[int(np.int64(room.ctypes.data) * -1 % 64) // 4 :][: ROWS * _TILE_STRIDE]
 
 
@@ -94,6 +119,13 @@ def _draw_signs(words: Any, width: Any, index: Any, first: Any, second: Any) -> 
     for i in range(width):
         word = noise_word(index + i, first, second)
         words[i] = word ^ (word >> uint32(16))
+
+
+@inlined
+def _signed(values: Any, words: Any, number: Any) -> Any:
+    """Negate the values whose words have this slice's bit."""
+    signs = words << 31 - number % SIGNS_IN_A_WORD & 1 << 31
+    return view(view(values, uint32) ^ signs, float32)
 
 
 @inlined
@@ -107,57 +139,99 @@ def _runs(count: Any, columns: Any, number: Any, column: Any, width: Any) -> Any
     )
 
 
+@inlined
+def _fill_tile(tile: Any, words: Any, x: Any, start: Any, width: Any, layout: Any) -> None:
+    """Add up the slices, and mix each eight rows as soon as they are whole, and still near."""
+    columns, offsets, first, second = layout
+    slices = -(-len(offsets) // ROWS) * ROWS
+    for number in range(slices):
+        if number % SIGNS_IN_A_WORD == 0:
+            _draw_signs(words, width, number // SIGNS_IN_A_WORD * columns + start, first, second)
+        row = number % ROWS * _TILE_STRIDE
+        for i in range(0, width if number < ROWS else 0, LANES):
+            store(tile, row + i, LANES, full(float32(0)))
+        column = start + (offsets[number] if number < len(offsets) else 0)
+        for at, place, length in _runs(len(x), columns, number, column, width):
+            for i in range(0, length, LANES):
+                count, j = length - i, row + at + i
+                values = _signed(load(x, place + i, count), load(words, at + i, count), number)
+                store(tile, j, count, load(tile, j, count) + values)
+        if number >= slices - ROWS and number % 8 == 7:
+            _three_stages(tile, number % ROWS - 7, 1, width)
+
+
+@inlined
+def _take_row(tile: Any, row: Any, width: Any, sums: Any) -> None:
+    for i in range(0, width, LANES):
+        store(sums, i, width - i, load(tile, row * _TILE_STRIDE + i, LANES) * ORTHONORMAL)
+
+
 @compiled
-def _fold(
-    x: Any, sums: Any, low: int, high: int, columns: int, offsets: Any, first: Any, second: Any
-) -> None:
-    flat_tile, words = _new_tile(), np.empty(_TILE, uint32)
-    tile = flat_tile.reshape(ROWS, _TILE_STRIDE)
+def _fold(x: Any, sums: Any, low: int, high: int, layout: Any) -> None:
+    tile, words, columns = _new_tile(), np.empty(_TILE, uint32), layout[0]
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
-        tile[:, :width] = 0
+        _fill_tile(tile, words, x, start, width, layout)
+        for group in range(8):
+            _three_stages(tile, group, 8, width)
+            for row in range(group, ROWS, 8):
+                _take_row(tile, row, width, sums[row * columns + start :])
+
+
+@compiled
+def _fold_and_round(x: Any, factor: Any, limit: Any, low: int, high: int, layout: Any) -> Any:
+    """Return positions, integers, where each row ends in those, and the two dot products."""
+    tile, words, columns = _new_tile(), np.empty(_TILE, uint32), layout[0]
+    # Each row has its own part of both lists. Pages that are never written take no memory.
+    room, block = (high - low + 3) | LANES, np.empty(_TILE, float32)
+    places, sums = np.empty(ROWS * room, int32), np.empty(ROWS * room, float32)
+    ends = np.arange(ROWS) * room
+    for start in range(low, high, _TILE):
+        width = min(_TILE, high - start)
+        _fill_tile(tile, words, x, start, width, layout)
+        for group in range(8):
+            _three_stages(tile, group, 8, width)
+            for row in range(group, ROWS, 8):
+                _take_row(tile, row, width, block)
+                at, end = row * columns + start, uint64(ends[row])
+                ends[row] = append_beyond(limit, block, width, at, places, sums, end)
+    counts = ends - np.arange(ROWS) * room
+    positions, integers = np.empty(counts.sum(), int32), np.empty(counts.sum(), int32)
+    overlap, squares, done = full(0.0), full(0.0), 0
+    for row in range(ROWS):
+        for i in range(0, counts[row], LANES):
+            at, count = row * room + i, counts[row] - i
+            found = load(sums, at, count)
+            levels = rint(found * factor)
+            store(positions, done + i, count, load(places, at, count))
+            store(integers, done + i, count, convert(levels, int32))
+            overlap += convert(found, float64) * convert(levels, float64)
+            squares += convert(levels, float64) * convert(levels, float64)
+        done += counts[row]
+    return positions, integers, counts.cumsum(), total(overlap), total(squares)
+
+
+@compiled
+def _unfold(gain: Any, sums: Any, x: Any, low: int, high: int, layout: Any) -> None:
+    tile, words = _new_tile(), np.empty(_TILE, uint32)
+    columns, offsets, first, second = layout
+    for start in range(low, high, _TILE):
+        width = min(_TILE, high - start)
+        for row in range(ROWS):
+            for i in range(0, width, LANES):
+                found = convert(load(sums, row * columns + start + i, width - i), float32)
+                store(tile, row * _TILE_STRIDE + i, LANES, found * gain)
+            if row % 8 == 7:
+                _three_stages(tile, row - 7, 1, width)
+        for group in range(8):
+            _three_stages(tile, group, 8, width)
         for number in range(len(offsets)):
             if number % SIGNS_IN_A_WORD == 0:
                 index = number // SIGNS_IN_A_WORD * columns + start
                 _draw_signs(words, width, index, first, second)
-            row, bit = tile[number % ROWS], uint32(1 << number % SIGNS_IN_A_WORD)
+            row = number % ROWS * _TILE_STRIDE
             for at, place, length in _runs(len(x), columns, number, start + offsets[number], width):
-                for i in range(length):
-                    value, j = x[uint64(place + i)], uint64(at + i)
-                    row[j] += -value if uint32(words[j] & bit) else value
-        _hadamard(flat_tile)
-        for number in range(ROWS):
-            for i in range(width):
-                sums[uint64(number * columns + start + i)] = tile[number, i] * ORTHONORMAL
-
-
-@compiled
-def _unfold(
-    gain: Any,
-    sums: Any,
-    x: Any,
-    low: int,
-    high: int,
-    columns: int,
-    offsets: Any,
-    first: Any,
-    second: Any,
-) -> None:
-    flat_tile, words = _new_tile(), np.empty(_TILE, uint32)
-    tile = flat_tile.reshape(ROWS, _TILE_STRIDE)
-    for start in range(low, high, _TILE):
-        width = min(_TILE, high - start)
-        for number in range(ROWS):
-            for i in range(width):
-                tile[number, i] = float32(sums[uint64(number * columns + start + i)]) * gain
-        _hadamard(flat_tile)
-        for number in range(len(offsets)):
-            if number % SIGNS_IN_A_WORD == 0:
-                index = number // SIGNS_IN_A_WORD * columns + start
-                _draw_signs(words, width, index, first, second)
-            row, bit = tile[number % ROWS], uint32(1 << number % SIGNS_IN_A_WORD)
-            for at, place, length in _runs(len(x), columns, number, start + offsets[number], width):
-                for i in range(length):
-                    j = uint64(at + i)
-                    value = row[j] * ORTHONORMAL
-                    x[uint64(place + i)] = -value if uint32(words[j] & bit) else value
+                for i in range(0, length, LANES):
+                    count = length - i
+                    values = load(tile, row + at + i, count) * ORTHONORMAL
+                    store(x, place + i, count, _signed(values, load(words, at + i, count), number))

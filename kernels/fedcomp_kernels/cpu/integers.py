@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fedcomp_kernels.jit import compiled, frozen
 from fedcomp_kernels.reference import Floats
 
-from .loops import BLOCK, append_non_zeros
+from .loops import BLOCK, append_beyond
 
 _LARGEST = float32(2**30)
 
@@ -75,6 +75,5 @@ def _moves(x: Any, held: Any, step: Any, reach: Any, positions: Any, changes: An
             steps = min(max(values[i] / step, -_LARGEST), _LARGEST)
             stays = reach > float32(0.5) and abs(steps - float32(old[i])) <= reach
             block[i] = int32(0) if stays else int32(int32(np.rint(steps)) - int32(old[i]))
-        block[len(values) :] = 0
-        count = append_non_zeros(block, start, positions, changes, count)
+        count = append_beyond(0, block, len(values), start, positions, changes, count)
     return int(count)

@@ -13,6 +13,7 @@ from numpy import float32, float64, int32, uint8, uint32, uint64
 from fedcomp_kernels.jit import compiled, inlined, larger_magnitude, plus
 from fedcomp_kernels.noise import FIRST_MULTIPLIER, SECOND_MULTIPLIER, STRIDE
 from fedcomp_kernels.reference import SMALLEST_SCALE
+from fedcomp_kernels.vectors import LANES, convert, full, load, mask_bits, total
 
 BLOCK = 4096
 
@@ -58,10 +59,10 @@ def magnitude_stats(x: Any) -> tuple[Any, float]:
 
 @compiled
 def dot(a: Any, b: Any) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total = plus(total, float64(a[i]) * float64(b[i]))
-    return total
+    sums = full(0.0)
+    for i in range(0, len(a), LANES):
+        sums += convert(load(a, i, len(a) - i), float64) * convert(load(b, i, len(a) - i), float64)
+    return float(total(sums))
 
 
 @compiled
@@ -242,17 +243,25 @@ def unpack_bits(data: Any, out: Any) -> None:
 
 
 @inlined
-def append_non_zeros(block: Any, offset: Any, positions: Any, integers: Any, count: Any) -> Any:
-    """List a whole block's non-zeros from ``count`` on. Up to three more places are written."""
-    for start in range(0, BLOCK, 64):
+def append_beyond(
+    limit: Any, block: Any, length: Any, offset: Any, positions: Any, values: Any, count: Any
+) -> Any:
+    """List a block's values of magnitude over ``limit``, from ``count`` on. Return the new count.
+
+    Up to three more places are written. The block is read in whole runs of 64.
+    """
+    for start in range(0, length, 64):
         run, mask = block[start : start + 64], uint64(0)
-        for i in range(64):
-            mask |= uint64(run[i] != 0) << uint64(i)
+        for i in range(0, 64, LANES):
+            found = abs(convert(load(run, i, LANES), float32)) > limit
+            mask |= mask_bits(found) << uint64(i)
+        if length - start < 64:
+            mask &= (uint64(1) << uint64(length - start)) - uint64(1)
         end = count + _count_ones(mask)
         while count < end:  # Four at a time, since the end of a shorter loop is mispredicted.
             for _ in range(4):
                 at = uint64(trailing_zeros(mask)) & uint64(63)
-                positions[count], integers[count] = uint64(offset + start) + at, run[at]
+                positions[count], values[count] = uint64(offset + start) + at, run[at]
                 count, mask = count + uint64(1), mask & mask - uint64(1)
         count = end
     return count
@@ -291,6 +300,5 @@ def round_sparse(
         else:
             for i in range(len(values)):
                 rounded[i] = int32(np.rint(values[i] * factor))
-        rounded[len(values) :] = 0
-        count = append_non_zeros(rounded, offset + start, positions, integers, count)
+        count = append_beyond(0, rounded, len(values), offset + start, positions, integers, count)
     return int(count)

@@ -10,9 +10,10 @@ import numpy as np
 from numpy import float32, float64, int32
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, larger_magnitude, plus
+from fedcomp_kernels.jit import compiled, frozen
 from fedcomp_kernels.operands import Difference
 from fedcomp_kernels.reference import Floats, materialize
+from fedcomp_kernels.vectors import LANES, convert, full, largest, load, store, total, view
 
 
 def scale_lines(x: Any, rows: Floats, columns: Floats) -> tuple[Floats, Floats, float]:
@@ -65,27 +66,32 @@ def add_weighted(total: Floats, x: Floats, weight: float) -> None:
 def _scale_lines(
     x: Any, base: Any, step: Any, rows: Any, columns: Any, out: Any, peaks: Any
 ) -> float:
-    energy, width = 0.0, len(columns)
-    for start in range(0, len(x), width):
-        run, factor, peak = slice(start, start + width), rows[start // width], int32(0)
-        values, sent, target = x[run], base[run], out[run]
-        for i in range(len(values)):
-            value = (values[i] - float32(sent[i]) * step) * factor * columns[i] + float32(0)
-            target[i], peak = value, larger_magnitude(peak, value)
-            energy = plus(energy, float64(value) * float64(value))
-        peaks[start // width] = peak
-    return energy
+    energy, width = full(0.0), len(columns)
+    for row in range(-(-len(x) // width)):
+        start, factor, peak = row * width, rows[row], full(int32(0))
+        length = min(width, len(x) - start)
+        for i in range(0, length, LANES):
+            at, count = start + i, length - i
+            values = load(x, at, count) - convert(load(base, at, count), float32) * step
+            values = values * factor * load(columns, i, count) + 0
+            store(out, at, count, values)
+            peak, wide = max(peak, view(abs(values), int32)), convert(values, float64)
+            energy += wide * wide
+        peaks[row] = largest(peak)
+    return float(total(energy))
 
 
 @compiled
 def _scale_in_place(x: Any, rows: Any, columns: Any) -> Any:
-    peak, width = int32(0), len(columns)
-    for start in range(0, len(x), width):
-        values, factor = x[start : start + width], rows[start // width]
-        for i in range(len(values)):
-            value = values[i] * factor * columns[i] + float32(0)
-            values[i], peak = value, larger_magnitude(peak, value)
-    return peak
+    peak, width = full(int32(0)), len(columns)
+    for row in range(-(-len(x) // width)):
+        start, factor = row * width, rows[row]
+        length = min(width, len(x) - start)
+        for i in range(0, length, LANES):
+            values = load(x, start + i, length - i) * factor * load(columns, i, length - i) + 0
+            store(x, start + i, length - i, values)
+            peak = max(peak, view(abs(values), int32))
+    return largest(peak)
 
 
 @compiled

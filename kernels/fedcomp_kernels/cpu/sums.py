@@ -6,16 +6,27 @@ A tensor is flat, and is taken as rows of ``width`` values, of which the last ma
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import float32, float64, int32, uint64
+from numpy import float32, float64, int32, int64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined, larger_magnitude, plus, summing
+from fedcomp_kernels.jit import compiled, frozen, inlined, plus, summing
 from fedcomp_kernels.operands import Difference
 from fedcomp_kernels.reference import Floats, materialize
+from fedcomp_kernels.vectors import (
+    LANES,
+    convert,
+    first_lanes,
+    full,
+    largest,
+    load,
+    smallest,
+    store,
+    total,
+    where,
+)
 
 _Sums = NDArray[np.float64]
 _PIECE = 2048  # A longer row goes in pieces, whose sums float32 can hold well.
-_MAGNITUDE = int32(0x7FFFFFFF)
 
 
 class ReplySums(NamedTuple):
@@ -39,8 +50,7 @@ def reply_sums(reply: Any, update: Any, width: int, reply_unit: float, unit: flo
     if len(terms[1]) != len(x):
         raise ValueError(f"a reply of {len(x)} values has an update of {len(terms[1])}")
     totals, rows, columns = np.zeros(9), np.zeros((2, -(-len(x) // width))), np.zeros((2, width))
-    keys = _reply_sums(x, *terms, float32(1 / reply_unit), float32(1 / unit), totals, rows, columns)
-    totals[0], totals[1], peak = _from_keys(keys)
+    peak = _reply_sums(x, *terms, float32(1 / reply_unit), float32(1 / unit), totals, rows, columns)
     return ReplySums(totals, rows, columns, peak)
 
 
@@ -64,22 +74,9 @@ def _is_view(values: Any, x: Floats) -> bool:
     return values is not None and values.ctypes.data == x.ctypes.data
 
 
-def _from_keys(keys: tuple[int, ...]) -> list[float]:
-    patterns = np.array([key ^ (key >> 31 & 0x7FFFFFFF) for key in keys], int32)
-    return list(patterns.view(float32).tolist())
-
-
 @inlined
-def _sort_key(value: Any) -> Any:
-    """Floats sort like their patterns, once those of negative ones are flipped."""
-    pattern = float32(value).view(int32)
-    return int32(pattern ^ (int32(pattern >> int32(31)) & _MAGNITUDE))
-
-
-@inlined
-def _count_both(counts: Any, first: Any, second: Any) -> Any:
-    """A piece is short enough for two counts to share a word."""
-    return int32(counts + int32(first) + int32(int32(second) << int32(16)))
+def _counted(counts: Any, mask: Any) -> Any:
+    return where(mask, counts + 1, counts)
 
 
 @compiled
@@ -93,44 +90,51 @@ def _reply_sums(
     totals: Any,
     rows: Any,
     columns: Any,
-) -> tuple[int, int, int]:
-    """The update is ``share * x - base * step``."""
-    width, origin = columns.shape[1], x[0]
-    low, high, peak = _MAGNITUDE, int32(-(2**31)), int32(0)
-    masses, energies = np.zeros(width, float32), np.zeros(width, float32)
+) -> float:
+    """The update is ``share * x - base * step``. Return its peak."""
+    width, origin, nothing = columns.shape[1], x[0], full(float32(0))
+    low, high, peak = full(origin), full(origin), nothing
+    distances = squares = full(0.0)
+    still = sent_zeros = zeros = kept_zeros = grown = full(int32(0))
+    masses, energies = np.zeros(width + LANES, float32), np.zeros(width + LANES, float32)
     for row in range(rows.shape[1]):
-        first = uint64(row * width)
-        length = min(width, len(x) - row * width)
+        first = row * width
+        length = min(width, len(x) - first)
         for start in range(0, length, _PIECE):
-            total = square = mass = energy = float32(0)
-            still = zeros = grown = int32(0)
-            for i in range(min(_PIECE, length - start)):
-                column = uint64(start + i)
-                value = x[first + column]
-                update = share * value - float32(base[first + column]) * step
-                centred, magnitude = (value - origin) * reply_scale, abs(update) * scale
-                total, square = plus(total, centred), plus(square, centred * centred)
-                mass, energy = plus(mass, magnitude), plus(energy, magnitude * magnitude)
-                masses[column] += magnitude
-                energies[column] += magnitude * magnitude
-                key, sent = _sort_key(value), abs(value - update)
-                low, high, peak = min(low, key), max(high, key), larger_magnitude(peak, update)
-                still = _count_both(still, update == 0, sent == 0)
-                zeros = _count_both(zeros, value == 0, (value == 0) & (update == 0))
-                grown = int32(grown + int32((abs(value) > sent) & (sent != 0)))
-            totals[2] += total
-            totals[3] += square
-            for k, count in enumerate((still & 0xFFFF, still >> 16, zeros & 0xFFFF, zeros >> 16)):
-                totals[4 + k] += count
-            totals[8] += grown
-            rows[0, row] += mass
-            rows[1, row] += energy
+            distance = square = mass = energy = nothing
+            for i in range(start, min(start + _PIECE, length), LANES):
+                count = length - i
+                values = load(x, first + i, count)
+                update = values * share - convert(load(base, first + i, count), float32) * step
+                sent, size = abs(values - update), abs(update)
+                still, sent_zeros = _counted(still, size == 0), _counted(sent_zeros, sent == 0)
+                zeros = _counted(zeros, values == 0)
+                kept_zeros = _counted(kept_zeros, (values == 0) & (size == 0))
+                grown = _counted(grown, (abs(values) > sent) & (sent != 0))
+                if count < LANES:
+                    values = where(first_lanes(count), values, origin)
+                low, high, peak = min(low, values), max(high, values), max(peak, size)
+                centred, size = (values - origin) * reply_scale, size * scale
+                distance, square = distance + centred, square + centred * centred
+                mass, energy = mass + size, energy + size * size
+                store(masses, i, LANES, load(masses, i, LANES) + size)
+                store(energies, i, LANES, load(energies, i, LANES) + size * size)
+            distances += convert(distance, float64)
+            squares += convert(square, float64)
+            rows[0, row] += total(mass)
+            rows[1, row] += total(energy)
+        for k in range(4, 8):  # The lanes past the end were counted as zeros.
+            totals[k] -= -length % LANES
         if row % 256 == 255 or row + 1 == rows.shape[1]:  # Before float32 loses the small ones.
             for i in range(width):
                 columns[0, i] += masses[i]
                 columns[1, i] += energies[i]
                 masses[i] = energies[i] = 0
-    return int(low), int(high), int(peak)
+    totals[0], totals[1] = smallest(low), largest(high)
+    totals[2], totals[3] = total(distances), total(squares)
+    for k, counts in enumerate((still, sent_zeros, zeros, kept_zeros, grown)):
+        totals[4 + k] += total(convert(counts, int64))
+    return float(largest(peak))
 
 
 @summing
