@@ -52,12 +52,13 @@ def write(pieces: Sequence[Buffer], token: str | None) -> str:
 def read(token: str) -> Buffer:
     """Threads share the work, most of which is to fill fresh pages."""
     path = _path(token)
-    data = np.zeros(path.stat().st_size, np.uint8).data
+    data = np.empty(path.stat().st_size, np.uint8).data
 
     def fill(start: int) -> None:
         with path.open("rb") as file:
             file.seek(start)
-            file.readinto(data[start : start + _PIECE])
+            piece = np.asarray(data[start : start + _PIECE])
+            piece[file.readinto(piece.data) :] = 0  # In case it has just been cut short.
 
     parallel.each(fill, range(0, len(data), _PIECE), len(data))
     return data

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from fedcomp._arrays import tensors
+from fedcomp._arrays import backend, tensors
 from fedcomp._arrays.lines import LineScales
 from fedcomp._arrays.tensors import FLOAT32, Array, DType, TensorSpec
 from fedcomp._wire.envelope import fingerprint
@@ -92,8 +92,7 @@ class Uniform(Lattice):
         return np.asarray(self.scales.divide(tensors.widen(x)) if self.scales else x).reshape(-1)
 
     def values(self, integers: Array, dtype: DType) -> Array:
-        with np.errstate(over="ignore"):
-            flat = np.multiply(integers, np.float32(self.step), dtype=np.float32)
+        flat = backend.cpu().multiples(integers, self.step)
         flat = self.scales.multiply(flat).reshape(-1) if self.scales else flat
         return np.asarray(tensors.cast(flat, dtype))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedcomp._arrays import batches, lines, tensors
+from fedcomp._arrays import backend, batches, lines, tensors
 from fedcomp._arrays.tensors import Array, DType, Model, Shape, Tensor
 
 # A relation counts if chance would give it once in 2 to the power of this.
@@ -80,6 +80,8 @@ def _positive_counts(x: Tensor, depth: int | None) -> Tensor:
     xp = tensors.namespace(x)
     if not lines.is_vector(tuple(x.shape)):
         matrix = x.reshape(lines.matrix_shape(tuple(x.shape)))
+        if depth and tensors.on_host(x) and x.dtype == tensors.FLOAT32:
+            return np.array(backend.cpu().positive_lines(matrix, depth))
         return xp.stack([(matrix[:depth] > 0).all(0).sum(), (matrix[:, :depth] > 0).all(1).sum()])
     groups = x.reshape(-1) > 0
     for _ in range(3):  # Pairs, fours, eights.

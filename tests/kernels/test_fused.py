@@ -52,6 +52,25 @@ def test_moves_round_to_nearest_outside_the_band(band):
     np.testing.assert_array_equal(moved, np.where(stays, held, np.rint(4 * x)))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
+@pytest.mark.parametrize("step", [1e-42, 0.3, 3e38])
+def test_multiples_are_numpys_to_the_bit(dtype, step):
+    """Clients of every release must decode the same values."""
+    limits = np.iinfo(dtype)
+    integers = np.random.default_rng(0).integers(limits.min, limits.max, 1001, dtype, endpoint=True)
+    with np.errstate(over="ignore"):
+        expected = np.multiply(integers, np.float32(step), dtype=np.float32)
+    assert_identical(cpu.multiples(integers, step), expected)
+
+
+@pytest.mark.parametrize("depth", [1, 16, 400])
+def test_positive_lines(depth):
+    x = normal(37, 301) + np.float32(2)
+    x[5], x[:, 7], x[5, 1], x[2, 9] = 1, 1, 0, np.nan
+    expected = (x[:depth] > 0).all(0).sum(), (x[:, :depth] > 0).all(1).sum()
+    assert cpu.positive_lines(x, depth) == expected
+
+
 def test_a_sum_that_wraps_is_reported():
     assert not cpu.add_at(np.int8([0, 127]), np.int32([1]), np.int32([1]))
 

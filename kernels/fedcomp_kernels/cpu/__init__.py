@@ -18,9 +18,9 @@ from fedcomp_kernels.reference import Bytes, Floats, largest, materialize, packe
 
 from . import loops
 from .folding import fold, fold_and_round, unfold
-from .integers import add_at, add_multiples_at, moves
+from .integers import add_at, add_multiples_at, moves, multiples
 from .scaling import add_weighted, line_codes, scale_in_place, scale_lines
-from .sums import change_sums, line_sums, reply_sums
+from .sums import change_sums, line_sums, positive_lines, reply_sums
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
 __all__ = [
@@ -37,7 +37,9 @@ __all__ = [
     "line_sums",
     "magnitude_stats_all",
     "moves",
+    "multiples",
     "pack_bits",
+    "positive_lines",
     "quantize_all",
     "quantize_pack",
     "reply_sums",

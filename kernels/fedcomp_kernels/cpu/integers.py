@@ -14,6 +14,13 @@ from .loops import BLOCK, append_beyond
 _LARGEST = float32(2**30)
 
 
+def multiples(integers: NDArray[Any], step: float) -> Floats:
+    """Return the float32 products of flat integers and a step."""
+    values = np.empty(len(integers), float32)
+    _multiples(frozen(integers, integers.dtype.type), float32(step), values)
+    return values
+
+
 def add_at(target: NDArray[Any], positions: NDArray[Any], values: NDArray[Any]) -> bool:
     """Add integers at distinct positions, in place. Return False if any sum has wrapped around."""
     if len(values) != len(positions) or (len(positions) and positions[-1] >= len(target)):
@@ -47,6 +54,12 @@ def moves(
     options = float32(step), float32(1 / 2 + band)
     count = _moves(frozen(x, float32), frozen(held, held.dtype.type), *options, positions, changes)
     return positions[:count], changes[:count]
+
+
+@compiled
+def _multiples(integers: Any, step: Any, values: Any) -> None:
+    for i in range(len(integers)):
+        values[i] = float32(integers[i]) * step
 
 
 @compiled

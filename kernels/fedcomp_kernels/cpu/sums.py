@@ -19,6 +19,7 @@ from fedcomp_kernels.vectors import (
     full,
     largest,
     load,
+    mask_bits,
     smallest,
     store,
     total,
@@ -61,6 +62,11 @@ def line_sums(x: NDArray[np.floating[Any]], width: int) -> tuple[_Sums, _Sums]:
     rows, columns = np.zeros((5, -(-len(x) // width))), np.zeros((5, width))
     _line_sums(frozen(x, x.dtype.type), rows, columns)
     return rows, columns
+
+
+def positive_lines(matrix: Floats, depth: int) -> tuple[int, int]:
+    """Count the columns, and the rows, whose first ``depth`` values are all positive."""
+    return _positive_lines(frozen(matrix, float32), depth)
 
 
 def change_sums(x: Floats, before: Floats) -> tuple[float, float]:
@@ -107,9 +113,10 @@ def _reply_sums(
                 values = load(x, first + i, count)
                 update = values * share - convert(load(base, first + i, count), float32) * step
                 sent, size = abs(values - update), abs(update)
-                still, sent_zeros = _counted(still, size == 0), _counted(sent_zeros, sent == 0)
-                zeros = _counted(zeros, values == 0)
-                kept_zeros = _counted(kept_zeros, (values == 0) & (size == 0))
+                if mask_bits(min(size, abs(values)) == 0):  # In most updates this is rare.
+                    still, zeros = _counted(still, size == 0), _counted(zeros, values == 0)
+                    kept_zeros = _counted(kept_zeros, (values == 0) & (size == 0))
+                sent_zeros = _counted(sent_zeros, sent == 0)
                 grown = _counted(grown, (abs(values) > sent) & (sent != 0))
                 if count < LANES:
                     values = where(first_lanes(count), values, origin)
@@ -166,6 +173,21 @@ def _line_sums(x: Any, rows: Any, columns: Any) -> None:
             squares[i] += value * value
     for i in range(width):
         columns[0, i], columns[4, i] = non_zeros[i], positives[i]
+
+
+@compiled
+def _positive_lines(matrix: Any, depth: int) -> tuple[int, int]:
+    height, width = matrix.shape
+    columns, rows = np.ones(width, np.bool_), 0
+    for row in range(min(depth, height)):
+        for i in range(width):
+            columns[i] &= matrix[row, i] > 0
+    for row in range(height):
+        is_positive = True
+        for i in range(min(depth, width)):
+            is_positive &= matrix[row, i] > 0
+        rows += is_positive
+    return columns.sum(), rows
 
 
 @compiled
