@@ -256,14 +256,16 @@ class Sketch(_Folding):
         is_normal = 2 * left > energy
         step *= math.sqrt(left / count) if is_normal else spread / math.sqrt(2)
         # No sum is far above the root of their energy, so most steps need no look at the peak.
-        if step < finest_step(4 * math.sqrt(left)):
-            step = max(step, finest_step(tensors.peak(_sums(x, columns, seed))))
+        is_fine = step < finest_step(4 * math.sqrt(left))
+        is_fused = is_normal and not is_fine and tensors.on_host(x)
+        sums = None if is_fused else _sums(x, columns, seed)
+        if is_fine:
+            step = max(step, finest_step(tensors.peak(sums)))
         step = step_value(step_code(max(step, 2.0**-120)))
-        if is_normal and tensors.on_host(x):
+        if is_fused:
             found = backend.cpu().fold_and_round(x, columns, seed, 1 / step)
             positions, integers, overlap, squares = found
         else:
-            sums = _sums(x, columns, seed)
             positions, integers = _round_sparse(sums, step, None if is_normal else seed + 2**32)
             overlap, squares = tensors.sparse_dots(sums, positions, integers)
         gain = left / overlap if is_normal and overlap and step > spread / 4 else step

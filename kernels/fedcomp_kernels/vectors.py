@@ -197,17 +197,12 @@ def _choice(sign: str) -> _Emit:
     )
 
 
-def _shift_right(builder: Any, dtype: Any, a: Any, b: Any) -> Any:
-    return (builder.ashr if dtype.signed else builder.lshr)(a, b)
-
-
 _binary([operator.add, operator.iadd], _arithmetic("add"))
 _binary([operator.sub], _arithmetic("sub"))
 _binary([operator.mul], _arithmetic("mul"))
 _binary([operator.and_], _arithmetic("and_"))
 _binary([operator.xor], _arithmetic("xor"))
 _binary([operator.lshift], _arithmetic("shl"))
-_binary([operator.rshift], _shift_right)
 _binary([min], _choice("<"))
 _binary([max], _choice(">"))
 _binary([operator.eq], _comparison("=="), is_test=True)

@@ -140,8 +140,8 @@ def _runs(count: Any, columns: Any, number: Any, column: Any, width: Any) -> Any
 
 
 @inlined
-def _fill_tile(tile: Any, words: Any, x: Any, start: Any, width: Any, layout: Any) -> None:
-    """Add up the slices, and mix each eight rows as soon as they are whole, and still near."""
+def _fold_tile(tile: Any, words: Any, x: Any, start: Any, width: Any, layout: Any) -> None:
+    """Add up the slices and mix the rows, each eight as soon as they are whole and in cache."""
     columns, offsets, first, second = layout
     slices = -(-len(offsets) // ROWS) * ROWS
     for number in range(slices):
@@ -158,6 +158,8 @@ def _fill_tile(tile: Any, words: Any, x: Any, start: Any, width: Any, layout: An
                 store(tile, j, count, load(tile, j, count) + values)
         if number >= slices - ROWS and number % 8 == 7:
             _three_stages(tile, number % ROWS - 7, 1, width)
+    for group in range(8):
+        _three_stages(tile, group, 8, width)
 
 
 @inlined
@@ -171,11 +173,9 @@ def _fold(x: Any, sums: Any, low: int, high: int, layout: Any) -> None:
     tile, words, columns = _new_tile(), np.empty(_TILE, uint32), layout[0]
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
-        _fill_tile(tile, words, x, start, width, layout)
-        for group in range(8):
-            _three_stages(tile, group, 8, width)
-            for row in range(group, ROWS, 8):
-                _take_row(tile, row, width, sums[row * columns + start :])
+        _fold_tile(tile, words, x, start, width, layout)
+        for row in range(ROWS):
+            _take_row(tile, row, width, sums[row * columns + start :])
 
 
 @compiled
@@ -188,13 +188,11 @@ def _fold_and_round(x: Any, factor: Any, limit: Any, low: int, high: int, layout
     ends = np.arange(ROWS) * room
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
-        _fill_tile(tile, words, x, start, width, layout)
-        for group in range(8):
-            _three_stages(tile, group, 8, width)
-            for row in range(group, ROWS, 8):
-                _take_row(tile, row, width, block)
-                at, end = row * columns + start, uint64(ends[row])
-                ends[row] = append_beyond(limit, block, width, at, places, sums, end)
+        _fold_tile(tile, words, x, start, width, layout)
+        for row in range(ROWS):
+            _take_row(tile, row, width, block)
+            at, end = row * columns + start, uint64(ends[row])
+            ends[row] = append_beyond(limit, block, width, at, places, sums, end)
     counts = ends - np.arange(ROWS) * room
     positions, integers = np.empty(counts.sum(), int32), np.empty(counts.sum(), int32)
     overlap, squares, done = full(0.0), full(0.0), 0
