@@ -134,7 +134,7 @@ def read_tensors(
     max_depth: int = MAX_DEPTH,
 ) -> dict[str, EncodedTensor]:
     """Verify a payload, without decoding it. Tied tensors are one object."""
-    specs, headers = unseal(data, Kind.TENSORS, 2, max_depth)
+    specs, headers = unseal(data, Kind.TENSORS, 2, max_depth, max_tensors)
     if (count := len(expect(headers, list, "the tensors"))) > max_tensors:
         raise PayloadError(f"the payload has {count} tensors, and max_tensors is {max_tensors}")
     methods = Methods().learn(specs)

@@ -33,6 +33,9 @@ _BIN32, _EXT32 = b"\xc6", b"\xc9"
 _LARGE = 2**16  # From this many bytes, msgpack gives a length in four.
 _TRAILER = len(_CHECKSUM_START) + 8
 _ARRAY_EXTENSION = 1
+# A list of one byte takes 64 in memory, so their number is limited: this many, and some more for
+# each tensor's header.
+_MOST_LISTS, _LISTS_PER_TENSOR = 2**19, 16
 
 
 class TooLargeError(ValueError):
@@ -124,9 +127,11 @@ def _length(count: int) -> bytes:
     return count.to_bytes(4)
 
 
-def unseal(data: bytes, kind: Kind, length: int, depth: int = MAX_DEPTH) -> list[Any]:
+def unseal(
+    data: bytes, kind: Kind, length: int, depth: int = MAX_DEPTH, max_tensors: int = MAX_TENSORS
+) -> list[Any]:
     """Verify a payload and return its body, which must be of this kind and length."""
-    return open_envelope(data, kind, length, depth).body
+    return open_envelope(data, kind, length, depth, max_tensors).body
 
 
 def open_envelope(
@@ -134,6 +139,7 @@ def open_envelope(
     kind: Kind,
     length: int,
     depth: int = MAX_DEPTH,
+    max_tensors: int = MAX_TENSORS,
     *,
     last_is_optional: bool = False,
 ) -> Envelope:
@@ -149,8 +155,11 @@ def open_envelope(
             f"the payload has format version {version}, and this fedcomp reads versions "
             f"{FIRST_VERSION} to {VERSION}: upgrade fedcomp here"
         )
-    with reading("the payload is not valid msgpack"):
-        _, _, found, body, trailer = msgpack.unpackb(view, ext_hook=_restore)
+    with reading("the payload cannot be read"):
+        count = _ListCounter(max_tensors)
+        _, _, found, body, trailer = msgpack.unpackb(
+            view, ext_hook=_restore, list_hook=count, object_hook=count
+        )
     if type(found) is not int or found != kind:
         raise PayloadError(f"the payload is not of the kind '{kind.name.lower()}'")
     _check_depth(body, depth)
@@ -158,6 +167,24 @@ def open_envelope(
         body.append(None)
     reads, notes = _read_trailer(trailer, version)
     return Envelope(expect_list(body, length, "the body"), version, reads, notes)
+
+
+class _ListCounter:
+    """Sees each list or map as msgpack finishes it, and stops a payload that has too many."""
+
+    def __init__(self, max_tensors: int) -> None:
+        self._max_tensors, self._tensors, self._lists = max_tensors, 0, 0
+
+    def __call__(self, found: Any) -> Any:
+        self._lists += 1
+        if len(found) == 4 and type(found) is list and type(found[0]) is str:  # Like a header.
+            self._tensors = min(self._tensors + 1, self._max_tensors)
+        if self._lists > _MOST_LISTS + _LISTS_PER_TENSOR * self._tensors:
+            raise PayloadError(
+                f"it has more lists than {self._tensors:,} tensors need (max_tensors is "
+                f"{self._max_tensors:,})"
+            )
+        return found
 
 
 def _read_trailer(trailer: object, version: int) -> tuple[int, Mapping[str, Any]]:

@@ -29,9 +29,14 @@ class PayloadError(ValueError):
 
 @contextlib.contextmanager
 def reading(what: str) -> Iterator[None]:
-    """Turn any failure into a PayloadError that says where it happened."""
+    """Turn a failure into a PayloadError that says where it happened.
+
+    Running out of memory says nothing against the payload, so that error passes through.
+    """
     try:
         yield
+    except MemoryError:
+        raise
     except Exception as error:
         raise PayloadError(f"{what}: {str(error) or type(error).__name__}") from error
 

@@ -16,7 +16,7 @@ from fedcomp._flower import records
 from fedcomp_client import mod, spill
 from fedcomp_client.storage import files_of
 
-from ._flower_internals import begin_run, copy_context, transmit
+from ._flower_internals import begin_run, copy_context, node_is_offline, transmit
 
 _FIRST_NODE_ID = 101  # Flower gives low ids a meaning of their own.
 
@@ -101,7 +101,7 @@ class Federation(Grid):
     def _handle(self, message: Message) -> Message:
         node = message.metadata.dst_node_id
         if node not in self.contexts:
-            return Message(Error(ErrorCode.NODE_UNAVAILABLE, f"no node {node}"), reply_to=message)
+            return node_is_offline(message)
         context = copy_context(self.contexts[node])
         try:
             reply = self._app(message, context)

@@ -45,6 +45,14 @@ def begin_run(run_id: int) -> Any:
     return Run.create_empty(run_id)
 
 
+def node_is_offline(message: Message) -> Message:
+    """Return the error with which the SuperLink itself answers for a node that is gone."""
+    answer = _find(
+        "create_message_error_unavailable_res_message", "server.superlink.linkstate.utils"
+    )
+    return cast(Message, answer(message.metadata, "node_unavail"))
+
+
 def parse_run_config(lines: list[str]) -> dict[str, Any]:
     """Read ``--run-config`` as ``flwr run`` does."""
     return dict(_find("parse_config_args", "common.config")(lines))

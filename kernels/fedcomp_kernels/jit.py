@@ -12,6 +12,11 @@ from .cache import LoopCache
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 
+if numba.config.DISABLE_JIT:
+    raise RuntimeError(
+        "fedcomp's kernels cannot run as plain Python, so NUMBA_DISABLE_JIT must not be set"
+    )
+
 
 def compiled(function: _Function) -> _Function:
     """Compile on first use, and keep the machine code on disk."""

@@ -7,13 +7,14 @@ import fuzz
 import msgpack
 import numpy as np
 import pytest
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedcomp
 from fedcomp._flower import records
 from fedcomp._wire.envelope import Kind, seal
-from helpers import normal, tamper
+from helpers import MeanSign, normal, tamper
 from lab import Lab, exchange, small_model
 
 SEEDS = list(fuzz.seeds())
@@ -139,3 +140,33 @@ def test_a_tensors_name_stays_text_in_the_log(caplog):
     assert line.isprintable()
     assert "forged line" in line
     assert len(line) < 1100
+
+
+@pytest.mark.parametrize("empty", [b"\x90", b"\x80"], ids=["lists", "maps"])
+def test_millions_of_empty_lists_are_refused_before_they_fill_the_memory(empty):
+    run = b"\xdc\x27\x10" + empty * 10_000
+    start = b"\x95\xa2fc\x01\x00\x92\x90\xdc\x07\xd0" + run * 2000
+    data = start + b"\xc4\x08" + xxhash.xxh3_64_digest(start)
+    tracemalloc.start()
+    try:
+        with pytest.raises(fedcomp.PayloadError, match="more lists than"):
+            fedcomp.decode(data)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * len(data)
+
+
+def test_the_limit_on_lists_admits_many_tensors():
+    headers = [[str(i), 0, [], [0]] for i in range(200_000)]
+    assert len(fedcomp.Payload(seal(Kind.TENSORS, [[], headers]))) == len(headers)
+
+
+def test_running_out_of_memory_is_not_called_damage(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    data = fedcomp.encode({"a": normal(50)}, "mean_sign")
+    monkeypatch.setattr(MeanSign, "decompress_array", fail)
+    with pytest.raises(MemoryError):
+        fedcomp.decode(data)

@@ -50,3 +50,12 @@ def test_the_cache_outlives_an_environment_and_survives_faults_and_upgrades(tmp_
     for path in (tmp_path / "cache").rglob("*.nbc"):
         path.write_bytes(path.read_bytes()[:-100])
     assert launch("damaged") == (expected, True)
+
+
+@pytest.mark.slow
+def test_running_without_the_compiler_is_refused_by_name():
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", CALL], env=environment, capture_output=True, text=True
+    )
+    assert "NUMBA_DISABLE_JIT must not be set" in done.stderr.splitlines()[-1]

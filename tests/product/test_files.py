@@ -226,3 +226,22 @@ def test_list_shows_every_method(command):
     assert command("list", "NF4").out.startswith("nf4(group=64)")
     assert "did you mean quantize" in command.fails("list", "quantise")
     assert set(BUILT_IN) < {line.split(" ")[0] for line in command("list").out.splitlines()}
+
+
+@pytest.mark.parametrize(
+    ("names", "ending"),
+    [
+        (["a\0one", "a\0two"], "npz"),
+        (["x" * 70_000], "npz"),
+        (["a", "a.npy"], "npz"),
+        (["__metadata__"], "safetensors"),
+    ],
+    ids=range(4),
+)
+def test_decode_refuses_names_that_the_format_cannot_hold(names, ending, command, tmp_path):
+    source, target = tmp_path / "m.fc", tmp_path / f"m.{ending}"
+    source.write_bytes(fedcomp.encode({n: normal(4, seed=i) for i, n in enumerate(names)}, "raw"))
+    assert "cannot hold a tensor named" in command.fails("decode", source, target)
+    assert not target.exists()
+    command("decode", source, tmp_path / "m.pt")
+    assert list(torch.load(tmp_path / "m.pt")) == names

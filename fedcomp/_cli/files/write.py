@@ -48,15 +48,26 @@ def _numpy(path: Path, arrays: Mapping[str, Array]) -> list[str]:
     # np.savez would take a tensor named "file" for its own argument.
     with zipfile.ZipFile(path, "w") as archive:
         for name in arrays:
+            _check_member(name, arrays)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, storable(arrays[name]), allow_pickle=False)
     return list(notes)
+
+
+def _check_member(name: str, arrays: Mapping[str, Array]) -> None:
+    """Refuse a name that zipfile would alter, or under which NumPy would find another tensor."""
+    member = f"{name}.npy"
+    is_kept = zipfile.ZipInfo(member).filename == member and len(member.encode()) < 2**16
+    if not is_kept or member in arrays:
+        raise FileError(f"a .npz file cannot hold a tensor named {name!r:.100}: use .pt")
 
 
 def _safetensors(path: Path, arrays: Mapping[str, Array]) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
+    if "__metadata__" in arrays:
+        raise FileError("a .safetensors file cannot hold a tensor named '__metadata__': use .pt")
     path.touch()
     usual_mode = path.stat().st_mode
     try:
