@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from ._compressors.base import Compressed, Compressor, from_spec
 from ._compressors.sparse import RandomSparse, SparseCompressor, TopkSparse
 from ._compressors.transfer import plot_transfer
+from ._lattice import auto as _auto  # noqa: F401 (importing it registers its name)
 from ._payload.payload import Payload, decode, encode
 from ._payload.sums import decode_sum
 from ._spec.registry import register
-from ._sync.downlink import auto as _auto  # noqa: F401 (importing it registers its name)
 from ._wire.fields import PayloadError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fedcomp_server.secagg.workflow import CompressedSecAgg
     from fedcomp_server.strategy import CompressedStrategy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Compressed",

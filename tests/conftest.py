@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fedcomp._cli import main
-from fedcomp._sync.journal import Journal
+from fedcomp._telemetry.ledger import Ledger
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
@@ -43,14 +43,14 @@ def scratch_flower_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_hidden_fallback(request, monkeypatch):
     """A whole download or plain messages give the right model, and so could hide any fault."""
-    events, note_event = [], Journal.note_event
+    events, note_event = [], Ledger.note_event
 
-    def watched(journal, round_index, node, kind, detail=""):
+    def watched(ledger, round_index, node, kind, detail=""):
         if kind in ("sent again", "uncompressed"):
             events.append((kind, detail))
-        note_event(journal, round_index, node, kind, detail)
+        note_event(ledger, round_index, node, kind, detail)
 
-    monkeypatch.setattr(Journal, "note_event", watched)
+    monkeypatch.setattr(Ledger, "note_event", watched)
     yield
     assert not events or request.node.get_closest_marker("recovers"), events[0]
 

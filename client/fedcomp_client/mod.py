@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 from flwr.app import Context, Message
 
+from fedcomp._downlink.checkpoints import Checkpoint
 from fedcomp._flower import records
+from fedcomp._session.client import ClientSession, Missed, Refusal, Resumed
+from fedcomp._session.messages import Task
 from fedcomp._spec import options
-from fedcomp._sync.client import ClientSession, Missed, Refusal, Resumed
-from fedcomp._sync.downlink.checkpoints import Checkpoint
-from fedcomp._sync.messages import Task
 
 from .storage import state_of
 
@@ -86,7 +86,7 @@ def _answer(
 
     found = reply.content.array_records
     wanted = {
-        key: records.to_arrays(found[key], live=True, opaque=session.takes_any_array)
+        key: records.to_arrays(found[key], live=True, opaque=True)
         for key in session.wanted(found, trains=trains)
     }
     models = {key: arrays for key, arrays in wanted.items() if arrays}

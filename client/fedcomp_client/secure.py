@@ -9,19 +9,20 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 
 from fedcomp._flower import records
 from fedcomp._flower.secagg import (
+    BOTH_MODS,
     KEYS_KEY,
     PLAN_KEY,
-    READS_KEY,
+    PROTOCOL_KEY,
     WEIGHT_KEY,
     deflated,
     inflated,
     weight_in,
 )
-from fedcomp._sync.client_state import Shelf
-from fedcomp._sync.secagg.plan import read_plan, write_masked
-from fedcomp._sync.secagg.vectors import contribute
-from fedcomp._sync.seeds import rounding_seed
-from fedcomp._wire.versions import VERSION
+from fedcomp._secagg.plan import read_plan, write_masked
+from fedcomp._secagg.vectors import contribute
+from fedcomp._session.client_state import Shelf
+from fedcomp._session.seeds import rounding_seed
+from fedcomp._wire.envelope import PROTOCOL_VERSION
 
 from .storage import state_of
 
@@ -43,7 +44,13 @@ def secure_mod(
     configs = message.content.config_records
     if (config := configs.get(RECORD_KEY_CONFIGS)) is None:
         return secaggplus_mod(message, context, call_next)
-    is_asked, is_deflated = config.pop(READS_KEY, None), KEYS_KEY in config
+    # Flower's mod has taken the stage out if it comes first.
+    if Key.STAGE not in config or _leads_to_flowers_mod(call_next):
+        return records.refusal(message, BOTH_MODS)
+    is_asked, is_deflated = config.pop(PROTOCOL_KEY, None), KEYS_KEY in config
+    if is_asked not in (None, PROTOCOL_VERSION):
+        versions = f"version {is_asked!r:.20}, and this client has version {PROTOCOL_VERSION}"
+        return records.refusal(message, f"the server has protocol {versions}")
     try:
         configs[RECORD_KEY_CONFIGS] = inflated(config)
     except ValueError as error:
@@ -53,10 +60,19 @@ def secure_mod(
     reply = secaggplus_mod(message, context, call_next)
     answer = reply.content.config_records[RECORD_KEY_CONFIGS] if is_asked or is_deflated else None
     if answer is not None and is_asked:
-        answer[READS_KEY] = VERSION
+        answer[PROTOCOL_KEY] = PROTOCOL_VERSION
     elif answer is not None:
         reply.content[RECORD_KEY_CONFIGS] = deflated(answer)
     return reply
+
+
+def _leads_to_flowers_mod(call: object, depth: int = 100) -> bool:
+    """Flower chains mods as closures, each of which holds one mod and the rest of the chain."""
+    held = [cell.cell_contents for cell in getattr(call, "__closure__", None) or ()]
+    is_link = getattr(call, "__module__", "").startswith("flwr.") and depth > 0
+    return call is secaggplus_mod or (
+        is_link and any(_leads_to_flowers_mod(x, depth - 1) for x in held)
+    )
 
 
 def _contribute(

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedcomp._session.state_container import Buffer
 from fedcomp._spec import options
-from fedcomp._sync.state_container import Buffer
 from fedcomp_kernels import parallel
 
 _PIECE = 2**24

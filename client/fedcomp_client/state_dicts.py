@@ -4,15 +4,13 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from flwr.app import ArrayRecord
 
 from fedcomp._arrays import batches, tensors
 from fedcomp._arrays.tensors import TensorSpec
 from fedcomp._flower.lazy import LazyArray
 from fedcomp._flower.records import read
-from fedcomp._sync.lattice import LatticeTensor
-from fedcomp_kernels.operands import Difference
+from fedcomp._lattice.tensor import LatticeTensor
 
 if TYPE_CHECKING:
     import torch
@@ -53,22 +51,13 @@ def to_state_dict(
     compact = {
         name: held
         for name, held in sources.items()
-        if isinstance(held, LatticeTensor)
-        and held.plain_step
-        and held.tensor_spec.dtype == np.float32
+        if isinstance(held, LatticeTensor) and held.expands_on_a_device
     }
     found = {}
     if not tensors.on_host(tensors.as_tensor("device", marker)):
         integers = {name: held.integers for name, held in compact.items()}
         placed = batches.place(integers, dict.fromkeys(compact, marker))
-        found = batches.materialize(
-            {
-                name: Difference(
-                    None, placed[name], -(held.plain_step or 0), None, held.tensor_spec.shape
-                )
-                for name, held in compact.items()
-            }
-        )
+        found = {n: x.expand(placed[n]).reshape(x.tensor_spec.shape) for n, x in compact.items()}
     for name in record.keys() - found.keys():
         x = tensors.to_torch(read(record[name]))
         if x.dtype in (torch.float64, torch.complex128) and not _has_float64(device):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from flwr.app import ConfigRecord, Context
 
-from fedcomp._sync import log
-from fedcomp._sync.client_state import ClientState, Shelf
-from fedcomp._sync.state_container import Buffer
+from fedcomp import _log as log
+from fedcomp._session.client_state import ClientState, Shelf
+from fedcomp._session.state_container import Buffer
 from fedcomp._wire.fields import expect
 
 from . import spill
@@ -38,7 +38,6 @@ class ContextStorage:
 
     def __init__(self, context: Context) -> None:
         self._state = context.state
-        self._migrate()
 
     def read(self, shelf: Shelf, name: str) -> Buffer | None:
         if (stored := self._record(shelf).get(name)) is None:
@@ -97,18 +96,3 @@ class ContextStorage:
     def _record(self, shelf: Shelf) -> ConfigRecord:
         record = self._state.get(_RECORDS[shelf])
         return record if isinstance(record, ConfigRecord) else ConfigRecord()
-
-    def _migrate(self) -> None:
-        """The first release kept every shelf in one record, under keys with marks in them."""
-        models = self._record(Shelf.MODELS)
-        for key in list(models):
-            channel, is_pending, nonce = key.partition("\0held ")
-            if is_pending or key == "\0carried":
-                shelf, name = (
-                    (Shelf.PENDING_REPLIES, channel) if is_pending else (Shelf.SECAGG, "parameters")
-                )
-                self._state[_RECORDS[shelf]] = ConfigRecord(
-                    {**self._record(shelf), name: models.pop(key)}
-                )
-            if is_pending:
-                self.write(Shelf.PENDING_NONCES, channel, [nonce.encode()])

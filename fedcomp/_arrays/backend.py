@@ -78,8 +78,6 @@ class CpuBackend(Backend, Protocol):
 
     def line_sums(self, x: NDArray[Any], width: int, /) -> tuple[NDArray[Any], NDArray[Any]]: ...
 
-    def positive_lines(self, matrix: Floats, depth: int, /) -> tuple[int, int]: ...
-
     def change_sums(self, x: Floats, before: Floats, /) -> tuple[float, float]: ...
 
     def scale_lines(
@@ -98,7 +96,13 @@ class CpuBackend(Backend, Protocol):
 
     def unfold(self, sums: Any, count: int, seed: int, gain: float = 1, /) -> Floats: ...
 
-    def add_weighted(self, total: Floats, x: Floats, weight: float, /) -> None: ...
+    def add_within(
+        self, x: NDArray[Any], update: NDArray[Any], low: float, high: float, /
+    ) -> NDArray[Any]: ...
+
+    def add_weighted(
+        self, total: Floats, x: Floats, update: Floats, low: float, high: float, weight: float, /
+    ) -> None: ...
 
     def multiples(self, integers: NDArray[Any], step: float, /) -> Floats: ...
 
@@ -110,8 +114,14 @@ class CpuBackend(Backend, Protocol):
         self, target: NDArray[Any], positions: NDArray[Any], integers: NDArray[Any], step: float, /
     ) -> None: ...
 
-    def moves(
-        self, x: Floats, held: NDArray[Any], step: float, band: float, /
+    def cells(self, x: Floats, step: float, has_zeros: bool, /) -> NDArray[np.int32]: ...
+
+    def cell_centres(
+        self, integers: NDArray[Any], step: float, has_zeros: bool, low: float, high: float, /
+    ) -> Floats: ...
+
+    def cell_moves(
+        self, x: Floats, held: NDArray[Any], step: float, has_zeros: bool, lag: float, /
     ) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
 
 

@@ -111,6 +111,11 @@ class LineScales:
         lines[axis] = total.astype(np.int32)
         return LineScales(self.shape, *lines)
 
+    def sample(self, stride: int) -> Array:
+        """Return the scale of every ``stride``-th entry."""
+        rows, columns = np.divmod(np.arange(0, math.prod(self.shape), stride), len(self.columns))
+        return np.asarray(np.ldexp(1.0, self.rows[rows] + self.columns[columns]))
+
     def divide(self, x: Tensor) -> Tensor:
         return self._times(x, -1)
 

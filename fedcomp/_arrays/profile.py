@@ -16,7 +16,7 @@ from .tensors import Array, Model, Tensor
 # The first fits a processor's cache. The second bounds a GPU's extra memory, and its counts are
 # exact in float32.
 _HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24
-_TOTALS = 9
+_TOTALS = 7
 # A first guess, which suits any peak up to 2^40 times as large.
 _USUAL_UNIT = 2.0**-20
 
@@ -32,18 +32,10 @@ class LineSums(NamedTuple):
         """The share of the lines that have any non-zero, or 1 if there are no lines."""
         return np.count_nonzero(self.mass) / len(self.mass) if len(self.mass) else 1
 
-    @property
-    def sizes(self) -> Array:
-        """The typical magnitude of the entries that carry the energy. Zeros do not lower it.
-
-        Stochastic rounding to a step adds at most step / size of a line's energy as noise.
-        """
-        return np.asarray(self.energy / np.where(self.mass > 0, self.mass, 1))
-
 
 @dataclass(frozen=True)
 class ReplyProfile:
-    """What decides a reply's role.
+    """What decides how a tensor of a reply travels.
 
     Attributes
     ----------
@@ -51,10 +43,8 @@ class ReplyProfile:
         The reply's extremes, and the sum of its squared distances from its mean.
     rows, columns
         The update's sums. A vector has no columns.
-    unchanged, sent_zeros, zeros, kept_zeros
-        How many entries did not move, were sent as zero, came back as zero, and did both.
-    grown
-        How many of those that were not sent as zero grew in magnitude.
+    unchanged, zeros, kept_zeros
+        How many entries did not move, came back as zero, and did both.
     """
 
     size: int
@@ -64,10 +54,8 @@ class ReplyProfile:
     rows: LineSums
     columns: LineSums
     unchanged: int
-    sent_zeros: int
     zeros: int
     kept_zeros: int
-    grown: int
 
     @functools.cached_property
     def mass(self) -> float:
@@ -142,9 +130,7 @@ def _sums(reply: Tensor, update: Tensor, reply_unit: float, unit: float) -> Tens
     for where, block in lines.blocks(shape, _HOST_BLOCK if is_host else _DEVICE_BLOCK):
         x, u = _part(reply, where, block), _part(update, where, block)
         centred, is_zero, is_still = (x - origin) / reply_unit, x == 0, u == 0
-        sent = abs(x - u)
-        was_zero = sent == 0
-        counts = is_still, was_zero, is_zero, is_zero & is_still, (abs(x) > sent) & ~was_zero
+        counts = is_still, is_zero, is_zero & is_still
         numbers = [x.min(), x.max(), centred.sum(), (centred * centred).sum()]
         totals += [*numbers, *(xp.count_nonzero(found) for found in counts)]
         magnitudes = abs(u) / unit

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedcomp._arrays import tensors
+from fedcomp._arrays.sampling import sample, weighted_median
 from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.catalog import built_in, users_own
+from fedcomp._compressors.parts.normal_rounding import bits_for
+from fedcomp._compressors.sketch import Sketch
 from fedcomp._payload.trial import Trial, measure
-from fedcomp._rate import steps
-from fedcomp._rate.preset_controller import PresetController
-from fedcomp._rate.presets import PRESETS
-from fedcomp._rate.statistics import RoundStats, UpdateStats
 from fedcomp._spec import options
-from fedcomp._sync.uplink.sampler import stats_between
+from fedcomp._tuning import PRESETS
 
 from . import bandwidth, forecast, inputs
 from .comparison import plot, print_comparison
@@ -75,18 +74,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     paths = [path for path in (arguments.first, arguments.second) if path]
     rate = bandwidth.bits_per_second(arguments.bandwidth)
-    _candidates(arguments.methods or (), RoundStats(arguments.clients))  # Before the slow reading.
+    _candidates(arguments.methods or ())  # Before the slow reading.
     if arguments.plot:
         check_plot_path(arguments.plot, *paths)
     forecast.check(arguments)
-    update, stats, model = _update(paths, arguments)
+    update, model = _update(paths, arguments)
     whole_run = forecast.forecast(model, update, arguments, rate) if arguments.rounds else None
     del model
     values = sum(x.size for x in update.values())
     specs = arguments.methods or (*_METHODS, *(_SLOW_METHODS if values <= _LARGE else ()))
     if not arguments.methods and values > _LARGE:
         remark("lowrank and eden are slow on a model this large. To try them, use --methods")
-    methods, rows = _candidates(specs, RoundStats(arguments.clients, stats)), []
+    methods, rows = _candidates(specs), []
     if unscored := _statistics(update):
         remark(
             f"errors leave out vectors that move far, as running statistics do: {listed(unscored)}"
@@ -118,7 +117,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(figures)
     else:
-        print_comparison(figures, is_measured=bool(stats))
+        print_comparison(figures)
         if whole_run:
             forecast.print_forecast(whole_run, arguments)
     if arguments.plot:
@@ -126,12 +125,11 @@ def run(arguments: argparse.Namespace) -> None:
         remark(f"plot written to {arguments.plot}")
 
 
-def _candidates(specs: Sequence[str], stats: RoundStats) -> list[_Candidate]:
+def _candidates(specs: Sequence[str]) -> list[_Candidate]:
     found = []
     for spec in options.split(specs):
         if (word := options.word(spec).lower()) in PRESETS:
-            (controller := PresetController(PRESETS[word])).observe(stats)
-            method = controller.plan().method_for_weights
+            method = Sketch(round(bits_for(PRESETS[word].uplink_noise), 2))
             found.append(_Candidate(str(method), method, word))
         elif word == "all":
             found += [
@@ -148,14 +146,13 @@ def _candidates(specs: Sequence[str], stats: RoundStats) -> list[_Candidate]:
 
 def _update(
     paths: list[Path], arguments: argparse.Namespace
-) -> tuple[dict[str, Array], dict[str, UpdateStats], dict[str, Array]]:
-    """Return the update, what a server would measure of it, and for a forecast, the model."""
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Return the update, and for a forecast, the model."""
     model = {}
-    files, stats = inputs.read_all(paths, arguments.key, arguments.plot), {}
+    files = inputs.read_all(paths, arguments.key, arguments.plot)
     update = files[0].arrays
     if len(files) == 2:
         update = files[0].arrays = aligned(files, paths, only_common=arguments.common)
-        stats = stats_between(update, files[1].arrays)
         model = dict(update) if arguments.rounds else {}
         update = difference(update, files[1].arrays)
     floats = {name: x for name, x in update.items() if tensors.is_float(x.dtype)}
@@ -168,18 +165,14 @@ def _update(
         inputs.say_notes(path, contents)
     if exact:
         remark(f"NaN or extreme values travel exactly: {exact[0]!r} and {len(exact) - 1} more")
-    return update, stats, model
+    return update, model
 
 
 def _statistics(update: Mapping[str, Array]) -> list[str]:
     """BatchNorm's few statistics move so far that the error would be theirs alone."""
     moved = {name: x for name, x in update.items() if tensors.can_round(x) and tensors.peak(x)}
-    stride = steps.stride_for(moved.values())
-    sizes = {
-        name: np.sqrt(np.mean(x.reshape(-1)[:: min(stride, x.size // 64 + 1)].astype(float) ** 2))
-        for name, x in moved.items()
-    }
-    usual = steps.weighted_median(list(sizes.values()), [x.size for x in moved.values()])
+    sizes = {name: np.sqrt(np.mean(sample(x) ** 2)) for name, x in moved.items()}
+    usual = weighted_median(list(sizes.values()), [x.size for x in moved.values()])
     return [name for name, x in moved.items() if x.ndim == 1 and sizes[name] > _FAST * usual]
 
 

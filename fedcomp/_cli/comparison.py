@@ -13,8 +13,8 @@ from .text import duration, print_table, rounded
 _MARKERS = "osD^v"
 
 
-def print_comparison(figures: Mapping[str, Any], *, is_measured: bool) -> None:
-    plain, clients = figures["float32_bytes"], figures["clients"]
+def print_comparison(figures: Mapping[str, Any]) -> None:
+    plain = figures["float32_bytes"]
     print(
         f"{figures['values']:,} values. As float32 they take {format_bytes(plain)}, and "
         f"{duration(figures['float32_transfer_seconds'])} at "
@@ -42,13 +42,10 @@ def print_comparison(figures: Mapping[str, Any], *, is_measured: bool) -> None:
         "clients\nand rounds, so training bears far more of it than of biased error."
     )
     if any(row["preset"] for row in figures["methods"]):
-        rate = (
-            "the uplink it would choose for this update" if is_measured else "its least uplink rate"
-        )
         print(
-            f"A preset's row is {rate}, with --clients {clients}.\nA run adapts it each round, and "
-            "later rounds usually cost less than early ones.\nDownloads are compressed too, though "
-            "a client's first takes about 5 bits a value.\nTo forecast a whole run, pass --rounds."
+            "A preset's row is its uplink once a run has shown that the model bears noise. The "
+            "first rounds\ncost more. Downloads are compressed too, though a client's first takes "
+            "about 5 bits a value.\nTo forecast a whole run, pass --rounds."
         )
 
 

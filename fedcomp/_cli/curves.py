@@ -6,8 +6,8 @@ import importlib.util
 import os
 from pathlib import Path
 
+from fedcomp._session.config import Config
 from fedcomp._spec.options import split
-from fedcomp._sync.config import Config
 from fedcomp_simulations.workloads.catalog import PRETRAINED_GPT, SCHEDULES, WITHOUT_FASHION
 
 from . import plugins, workloads

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fedcomp._compressors.base import Compressor, from_spec
 from fedcomp._output import check_target
-from fedcomp._rate.presets import PRESETS
 from fedcomp._spec import options
+from fedcomp._tuning import PRESETS
 
 
 class UsageError(Exception):

@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedcomp._arrays.tensors import Array
+from fedcomp._control.traits import Aggregation, Clipping, StrategyTraits
 from fedcomp._formatting import format_bytes
-from fedcomp._rate.presets import PRESETS
-from fedcomp._sync import tensor_roles
-from fedcomp._sync.config import Clipping, Config, Requirements
+from fedcomp._session.config import Config
+from fedcomp._tuning import PRESETS
 
 from .errors import UsageError, positive
-from .rehearsal import Exchanged, Sample, rehearse, sample_of
+from .rehearsal import Exchanged, Sample, is_short, must_be_exact, rehearse, sample_of
 from .text import duration, print_table, rounded
 
 _PRIVACY = {
-    "none": Requirements(known_aggregation=True),
-    "local": Requirements(known_aggregation=True),
-    "client-clipping": Requirements(Clipping.CLIENTS, "clipping"),
-    "server-clipping": Requirements(Clipping.SERVER, "clipping", "clipping"),
-    "secagg": Requirements(known_aggregation=True, keeps_model=True),
+    "none": StrategyTraits(Aggregation.MEAN),
+    "local": StrategyTraits(Aggregation.MEAN),
+    "client-clipping": StrategyTraits(Aggregation.MEAN, Clipping.CLIENTS, "clipping"),
+    "server-clipping": StrategyTraits(Aggregation.ROBUST, Clipping.SERVER, "clipping"),
+    "secagg": StrategyTraits(Aggregation.MEAN),
 }
 # A rehearsal has at most this many clients in a round, and this many exchanges.
 _MOST_CLIENTS, _MOST_EXCHANGES = 10, 200
@@ -68,9 +68,7 @@ def forecast(
     plain = sum(x.nbytes for x in model.values())
     if arguments.privacy == "secagg":
         plain = 8 * sum(x.size for x in model.values())
-    exact = sum(
-        x.nbytes for n, x in model.items() if tensor_roles.must_be_exact(x) and update[n].any()
-    )
+    exact = sum(x.nbytes for n, x in model.items() if must_be_exact(x) and update[n].any())
     rows = [("off", float(plain), float(plain))]
     for preset in PRESETS:
         up, down = _mean_bytes(samples, preset, arguments)
@@ -123,9 +121,7 @@ def _masked_bytes(samples: Sequence[Sample], preset: str, cohort: int, rounds: i
     share, largest = _SUMMED[preset]
     coarse = share * (2 * cohort * largest).bit_length() / 8 * (rounds + 2) / rounds
     each = (
-        (_SUMMED_FINELY if tensor_roles.is_short(x.values.shape) else coarse)
-        * x.values.size
-        * x.weight
+        (_SUMMED_FINELY if is_short(x.values) else coarse) * x.values.size * x.weight
         for x in samples
     )
     return float(sum(each) + _KEYS * cohort)
@@ -148,6 +144,5 @@ def print_forecast(rows: Sequence[Mapping[str, Any]], arguments: argparse.Namesp
     print_table("<>>>>", [("", "Up", "Down", "Saving", "Transfer"), *cells])
     print(
         "\nBytes are for all clients, with first downloads. Clients transfer at the same time.\n"
-        "A real run may differ by a third, and from a random start max can save several times\n"
-        "more. `fedcomp try` measures a real run, and its quality."
+        "A real run may differ by a third. `fedcomp try` measures one, and its quality."
     )

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedcomp._arrays import tensors
+from fedcomp._arrays import lines, tensors
+from fedcomp._arrays.sampling import weighted_median
 from fedcomp._arrays.tensors import Array
-from fedcomp._rate.steps import weighted_median
-from fedcomp._sync import tensor_roles
-from fedcomp._sync.client import ClientSession, Missed, Received
-from fedcomp._sync.client_state import ClientState, Shelf
-from fedcomp._sync.config import Config
-from fedcomp._sync.exchange import Exchange
-from fedcomp._sync.messages import Done, Instruction, Record, Reply, Task
-from fedcomp._sync.server import ServerSession
-from fedcomp._sync.state_container import Buffer
+from fedcomp._session.client import ClientSession, Missed, Received
+from fedcomp._session.client_state import ClientState, Shelf
+from fedcomp._session.config import Config
+from fedcomp._session.exchange import Exchange
+from fedcomp._session.messages import Done, Instruction, Record, Reply, Task
+from fedcomp._session.server import ServerSession
+from fedcomp._session.state_container import Buffer
+from fedcomp._tuning import CONTENT
 
 # Long and short tensors are sampled apart: this many of each, with about this many values in all.
 _TENSORS, _VALUES = 8, 2**18
@@ -48,16 +48,21 @@ class Exchanged(NamedTuple):
     down: float
 
 
+def must_be_exact(x: Array) -> bool:
+    return x.size <= 1 or not tensors.can_round(x)
+
+
+def is_short(x: Array) -> bool:
+    """Whether its shape keeps it from being a weight."""
+    return x.size < CONTENT.smallest_weight or lines.is_vector(x.shape)
+
+
 def sample_of(model: Mapping[str, Array], update: Mapping[str, Array]) -> list[Sample]:
     """Tensors are drawn in proportion to their size. Those that travel exactly are left out."""
     rng, found = np.random.default_rng(0), []
-    floats = [
-        n
-        for n, x in model.items()
-        if not tensor_roles.must_be_exact(x) and tensors.can_round(update[n])
-    ]
-    for is_short in False, True:
-        names = [name for name in floats if tensor_roles.is_short(model[name].shape) == is_short]
+    floats = [n for n, x in model.items() if not must_be_exact(x) and tensors.can_round(update[n])]
+    for are_short in False, True:
+        names = [name for name in floats if is_short(model[name]) == are_short]
         # Ordered by how much of each moves, evenly spaced picks cover every kind of tensor.
         names.sort(key=lambda name: _moving_share(update[name]))
         ends = np.cumsum([model[name].size for name in names])
@@ -123,7 +128,6 @@ class _Rehearsal:
     def __init__(self, samples: Sequence[Sample], config: Config, norm: float | None) -> None:
         self._samples, self._norm = {str(i): x for i, x in enumerate(samples)}, norm
         self._session, self._rng = ServerSession(config), np.random.default_rng(0)
-        self._session.adopts = True
         self._model = {name: sample.values for name, sample in self._samples.items()}
         paces = [np.std(x.update) / (np.std(x.values + x.update) or 1) for x in samples]
         pace = weighted_median(paces, [round(x.weight * x.values.size) for x in samples])
@@ -137,21 +141,18 @@ class _Rehearsal:
             records = {"": Record.of(self._model)}
             mean = {name: np.zeros_like(x) for name, x in self._model.items()}
             nodes = self._rng.choice(clients, cohort, replace=False).tolist()
-            asked = [
-                Instruction(n, Task.TRAIN, records, bool(self._norm), self._norm) for n in nodes
-            ]
+            asked = [Instruction(n, Task.TRAIN, records, self._norm) for n in nodes]
             for node, exchange in zip(nodes, self._session.open(asked), strict=True):
-                self._session.note_format(node, 2)
                 is_first, before = node not in self._storages, self._bytes()
                 for name, tensor in self._answer(exchange, node).records[""].items():
                     mean[name] += tensor.decode() / np.float32(cohort)
                 found.append(Exchanged(number, is_first, *(self._bytes() - before)))
             self._session.note_answer()
-            self._model = mean | self._session.adopt(mean)
+            self._model = mean
         return found
 
     def _bytes(self) -> Array:
-        layers = self._session.ledger.journal.layers[""]
+        layers = self._session.ledger.layers[""]
         counts = [(layers[name].bytes_up, layers[name].bytes_down) for name in self._samples]
         return np.asarray([sample.weight for sample in self._samples.values()] @ np.array(counts))
 

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from fedcomp._output import check_target
-from fedcomp._sync.config import Config
+from fedcomp._session.config import Config
 from fedcomp_simulations.workloads.catalog import SCHEDULES, WITHOUT_FASHION
 
 from . import workloads

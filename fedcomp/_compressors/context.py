@@ -38,9 +38,8 @@ class EncodeContext:
     # Every float tensor of the message, whether or not it needs compressing this time.
     sizes: Mapping[str, int] | None = None
     shared_norm: SharedNorm | None = None
-    # For methods with one step: a tensor's multiple of it, and the largest step that it may get.
+    # For methods with one step: a tensor's multiple of it.
     step_scales: Mapping[str, float] = field(default_factory=dict)
-    step_limits: Mapping[str, float] = field(default_factory=dict)
     make_key: Callable[[str, str], Hashable] = _text_key
 
     @classmethod

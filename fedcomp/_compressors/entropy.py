@@ -113,11 +113,7 @@ class Entropy(Quantizer):
         if sum(map(tensors.size_of, model.values())) > _WHOLE:
             # Here the noise barely affects the size, so choosing by size adds no bias to speak of.
             step = search(cost, self._budget(model, context), step, model, peaks, tolerance=0.03)
-        # What a limit costs comes on top of the rate, so that the other tensors do not pay for it.
-        wanted = _steps(model, step, context)
-        limited = {name: min(x, context.step_limits.get(name, x)) for name, x in wanted.items()}
-        left = {name: x for name, x in limited.items() if name not in done or x < wanted[name]}
-        return done | self._code(model, peaks, left, context)
+        return done or self._code(model, peaks, _steps(model, step, context), context)
 
     def _estimate_step(
         self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext

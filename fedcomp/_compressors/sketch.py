@@ -66,23 +66,21 @@ class _Scales(NamedTuple):
 
 
 class _Rounded(NamedTuple):
-    """Rounded sums: their number, their gain, the energy that they then have, and their field.
+    """Rounded sums: their number, their gain and their field.
 
     For one that is still to be coded, that is the non-zeros' positions and integers.
     """
 
     length: int
     gain: float
-    energy: float
     field: bytes | tuple[Tensor, Tensor]
 
 
 class _Folded(NamedTuple):
-    """A tensor's parts but the last, a call that gives that one, and the noise that it got."""
+    """A tensor's parts but the last, and a call that gives that one."""
 
     parts: Parts
     last_part: Callable[[], Any]
-    noise: float
 
 
 class _Folding(Compressor):
@@ -109,12 +107,10 @@ class _Folding(Compressor):
             n: Source(model[n], (p.rows, p.columns), noises[n], keeps_rate=True)
             for n, p in found.items()
         }
-        return {name: parts for name, (parts, _) in self.code(sources, context).items()}
+        return self.code(sources, context)
 
-    def code(
-        self, sources: Mapping[str, Source], context: EncodeContext
-    ) -> dict[str, tuple[Parts, float]]:
-        """Return each tensor's parts, and the noise that it got."""
+    def code(self, sources: Mapping[str, Source], context: EncodeContext) -> dict[str, Parts]:
+        """Return each tensor's parts."""
         # A pass over a tensor empties the caches, so this small work is several times as quick
         # when it is done for all of them at once.
         whitenings = {
@@ -141,9 +137,9 @@ class _Folding(Compressor):
                     yield from wave
                     wave = []
 
-        def finish(item: str | _Folded) -> tuple[Parts, float]:
-            parts, field, noise = fold(item) if isinstance(item, str) else item
-            return [*parts, field()], noise
+        def finish(item: str | _Folded) -> Parts:
+            parts, field = fold(item) if isinstance(item, str) else item
+            return [*parts, field()]
 
         size = sum(tensors.size_of(source.values) for source in sources.values())
         found = dict(zip(here + away, parallel.each(finish, work(), size), strict=True))
@@ -184,10 +180,9 @@ class _Folding(Compressor):
         left = energy - taken if 2 * taken <= energy else tensors.energy(x)
         rounded = self._round(x.reshape(-1), columns, energy, left, noise, seed)
         field = rounded.field
-        added = max(rounded.energy * max(size / rounded.length, 1) - left, 0)
         parts = [seed, columns, nearest_code(rounded.gain), scales.field, outliers]
         write = (lambda: field) if isinstance(field, bytes) else writer.add(*field, rounded.length)
-        return _Folded(parts, write, added * scales.gain / before)
+        return _Folded(parts, write)
 
     @abstractmethod
     def _noises(
@@ -234,7 +229,7 @@ class Sketch(_Folding):
         total = sum(size for size, _ in model.values())
         allowed = self.bits * total - 8 * (context.overhead + _FRAMING * len(model))
         budget = max(allowed, self.bits * total / 4) * context.squeeze
-        shares, low, high = noise_shares(model), -60.0, 12.0
+        shares, low, high = _noise_shares(model), -60.0, 12.0
         for _ in range(16):
             middle = (low + high) / 2
             cost = sum(model[n][0] * normal_rounding.bits_for(2**middle * shares[n]) for n in model)
@@ -264,13 +259,12 @@ class Sketch(_Folding):
         step = step_value(step_code(max(step, 2.0**-120)))
         if is_fused:
             found = backend.cpu().fold_and_round(x, columns, seed, 1 / step)
-            positions, integers, overlap, squares = found
+            positions, integers, overlap, _ = found
         else:
             positions, integers = _round_sparse(sums, step, None if is_normal else seed + 2**32)
-            overlap, squares = tensors.sparse_dots(sums, positions, integers)
+            overlap, _ = tensors.sparse_dots(sums, positions, integers)
         gain = left / overlap if is_normal and overlap and step > spread / 4 else step
-        energy = gain**2 * squares
-        return _Rounded(count, gain, energy, (positions, integers))
+        return _Rounded(count, gain, (positions, integers))
 
     def _read(self, data: object, count: int) -> Array:
         if add_unless_wrapped(narrow := np.zeros(count, np.int8), data):
@@ -308,13 +302,13 @@ class Fold(_Folding):
         self, x: Tensor, columns: int, energy: float, left: float, noise: float, seed: int
     ) -> _Rounded:
         gain, signs = write_signs(sums := _sums(x, columns, seed), left)
-        return _Rounded(len(sums), gain, len(sums) * gain**2, signs)
+        return _Rounded(len(sums), gain, signs)
 
     def _read(self, data: object, count: int) -> Array:
         return read_signs(data, count)
 
 
-def noise_shares(model: Mapping[str, tuple[int, float]]) -> dict[str, float]:
+def _noise_shares(model: Mapping[str, tuple[int, float]]) -> dict[str, float]:
     """Given sizes and energies, return each tensor's multiple of a model's noise over its energy.
 
     The total is least if a tensor's variance of noise is in proportion to its root mean square.

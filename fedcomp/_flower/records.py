@@ -19,9 +19,18 @@ from flwr.common.constant import ErrorCode
 
 from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import TensorSpec
-from fedcomp._sync.lattice import EXACT, LatticeTensor, Version
-from fedcomp._sync.messages import Task
-from fedcomp._sync.opaque import Opaque, is_opaque
+from fedcomp._lattice.lattices import EXACT
+from fedcomp._lattice.tensor import LatticeTensor, Version
+from fedcomp._session.messages import Task
+from fedcomp._wire.labels import (
+    Opaque,
+    as_real,
+    is_complex,
+    is_opaque,
+    own_name,
+    own_spec,
+    own_values,
+)
 
 from .lazy import NUMPY, LazyArray
 
@@ -131,12 +140,13 @@ def to_arrays(
     """Return a record's arrays, or None if it holds nothing, or anything that cannot be given.
 
     They may be read-only. With ``live``, a model's own tensors are given as they are. With
-    ``opaque``, an array that is not of a known dtype is given as bytes, under a label.
+    ``opaque``, an array that is not of a known dtype is given as bytes, under a label. A complex
+    one is always given as pairs of reals, under a label.
     """
-    arrays = {}
+    arrays: dict[str, tensors.Tensor] = {}
     for name, array in record.items():
         if (x := _numeric(name, array, live)) is not None:
-            arrays[name] = x
+            arrays.update([as_real(name, x) if tensors.dtype_of(x).kind == "c" else (name, x)])
         elif opaque and array.stype != STYPE and len(data := array.data) <= tensors.MAX_VALUES:
             label = Opaque(name, array.dtype, tuple(array.shape), array.stype).label(len(data))
             arrays[label] = np.frombuffer(data, np.uint8)
@@ -151,7 +161,9 @@ def _numeric(name: str, array: Array, live: bool) -> tensors.Tensor | None:
     is_own = source is not None and not isinstance(source, LatticeTensor)
     try:
         return (
-            None if is_opaque(name) else tensors.as_tensor(name, source if is_own else read(array))
+            None
+            if name != own_name(name)
+            else tensors.as_tensor(name, source if is_own else read(array))
         )
     except (TypeError, ValueError, EOFError):
         return None
@@ -167,15 +179,24 @@ def from_version(version: Version) -> ArrayRecord:
 
 
 def lazy_record(arrays: Mapping[str, LazyArray]) -> ArrayRecord:
-    """Return a record of these arrays, with any opaque one as the app made it."""
+    """Return a record of these arrays, with any labelled one as the app made it."""
     record = ArrayRecord()
     for name, array in arrays.items():
         if is_opaque(name):
             found = Opaque.read(name, TensorSpec.of(data := array.numpy()))
             record[found.name] = Array(found.dtype, found.shape, found.stype, data.tobytes())
+        elif is_complex(name):
+            tensor_spec = own_spec(name, TensorSpec(np.dtype(array.dtype), tuple(array.shape)))
+            record[own_name(name)] = LazyArray(
+                tensor_spec, functools.partial(_complex, name, array)
+            )
         else:
             record[name] = array
     return record
+
+
+def _complex(name: str, pairs: LazyArray) -> tensors.Array:
+    return own_values(name, pairs.numpy())
 
 
 def _own_values(held: LatticeTensor) -> tensors.Array:

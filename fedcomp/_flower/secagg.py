@@ -2,12 +2,16 @@
 
 from flwr.app import ConfigRecord, MetricRecord
 
-from fedcomp._sync.secagg.keys import pack_keys, unpack_keys
+from fedcomp._secagg.keys import pack_keys, unpack_keys
 
 PLAN_KEY = "fedcomp.plan"
 WEIGHT_KEY = "fitres.num_examples"
-# In Flower's own config: the newest format that the sender reads, and its lists of bytes.
-READS_KEY, KEYS_KEY = "fedcomp.reads", "fedcomp.keys"
+# In Flower's own config: the sender's protocol version at setup, and later its lists of bytes.
+PROTOCOL_KEY, KEYS_KEY = "fedcomp.protocol", "fedcomp.keys"
+BOTH_MODS = (
+    "secure_mod takes the place of secaggplus_mod, and calls it. Remove secaggplus_mod from the "
+    "ClientApp's mods"
+)
 
 
 def deflated(config: ConfigRecord) -> ConfigRecord:

@@ -14,9 +14,9 @@ from fedcomp._wire.envelope import (
     MAX_DEPTH,
     MAX_TENSORS,
     Kind,
+    open_envelope,
     packed_length,
     seal,
-    unseal,
 )
 from fedcomp._wire.fields import (
     PayloadError,
@@ -134,7 +134,8 @@ def read_tensors(
     max_depth: int = MAX_DEPTH,
 ) -> dict[str, EncodedTensor]:
     """Verify a payload, without decoding it. Tied tensors are one object."""
-    specs, headers = unseal(data, Kind.TENSORS, 2, max_depth, max_tensors)
+    body = open_envelope(data, Kind.TENSORS, max_depth, max_tensors)
+    specs, headers = expect_list(body, 2, "the body")
     if (count := len(expect(headers, list, "the tensors"))) > max_tensors:
         raise PayloadError(f"the payload has {count} tensors, and max_tensors is {max_tensors}")
     methods = Methods().learn(specs)

@@ -1,10 +1,10 @@
 """The versioned, checksummed msgpack envelope. No other module knows msgpack."""
 
 import enum
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import msgpack
+import msgspec
 import numpy as np
 import xxhash
 
@@ -13,8 +13,6 @@ from fedcomp._arrays.tensors import TensorSpec, as_tensor
 from .fields import (
     Binary,
     PayloadError,
-    expect,
-    expect_int,
     expect_list,
     little_endian,
     read_array,
@@ -22,7 +20,11 @@ from .fields import (
     reading,
     write_array,
 )
-from .versions import FIRST_VERSION, VERSION
+
+_Body = TypeVar("_Body", bound=msgspec.Struct)
+
+# The version of what ``encode`` writes, which users store, and that of everything else.
+PAYLOAD_VERSION, PROTOCOL_VERSION = 1, 3
 
 # Default limits on what is decoded.
 MAX_BYTES, MAX_TENSORS, MAX_DEPTH = 2**36, 10**6, 32
@@ -42,6 +44,10 @@ class TooLargeError(ValueError):
     """One part of a payload is past msgpack's limit."""
 
 
+class VersionError(PayloadError):
+    """Another release of fedcomp wrote it."""
+
+
 class Kind(enum.IntEnum):
     """What a body holds."""
 
@@ -57,38 +63,16 @@ class Kind(enum.IntEnum):
     KEYS = 9
 
 
-class Envelope(NamedTuple):
-    """A verified payload.
-
-    Attributes
-    ----------
-    version
-        The format that the body is in.
-    reads
-        The newest format that its writer can read.
-    notes
-        Fields that a reader may ignore, and that the first release does.
-    """
-
-    body: list[Any]
-    version: int
-    reads: int
-    notes: Mapping[str, Any]
-
-
-def seal(
-    kind: Kind,
-    body: list[Any],
-    version: int = FIRST_VERSION,
-    notes: Mapping[str, Any] | None = None,
-) -> bytes:
-    """With ``notes``, even empty ones, the payload also says which formats are read here."""
+def seal(kind: Kind, body: list[Any] | msgspec.Struct) -> bytes:
+    """A struct is written as the list of its fields."""
     packer = msgpack.Packer(default=_extend)
     pieces: list[bytes | memoryview] = [START]
 
     def write(value: object) -> None:
         """As ``packer.pack``, but large bytes are copied only once, by the final join."""
-        if isinstance(value, list):
+        if isinstance(value, msgspec.Struct):
+            write(list(msgspec.structs.astuple(value)))
+        elif isinstance(value, list | tuple):
             pieces.append(packer.pack_array_header(len(value)))
             for item in value:
                 write(item)
@@ -104,12 +88,8 @@ def seal(
         else:
             pieces.append(packer.pack(value))
 
-    for item in version, int(kind), body:
+    for item in _version_of(kind), int(kind), body:
         write(item)
-    if notes is not None:
-        # The first release checks the last ten bytes, and never looks at the item that they end.
-        said = [VERSION, notes] if notes else [VERSION]
-        pieces += [packer.pack_array_header(len(said) + 1), *map(packer.pack, said)]
     checksum = xxhash.xxh3_64()
     for piece in pieces:
         checksum.update(piece)
@@ -127,22 +107,20 @@ def _length(count: int) -> bytes:
     return count.to_bytes(4)
 
 
-def unseal(
-    data: bytes, kind: Kind, length: int, depth: int = MAX_DEPTH, max_tensors: int = MAX_TENSORS
-) -> list[Any]:
-    """Verify a payload and return its body, which must be of this kind and length."""
-    return open_envelope(data, kind, length, depth, max_tensors).body
+def unseal(data: bytes | memoryview, kind: Kind, struct: type[_Body]) -> _Body:
+    """Verify a message, and return its body as a struct whose fields have been checked."""
+    body = open_envelope(data, kind)
+    with reading(f"the {kind.name.lower()} is malformed"):
+        return msgspec.convert(body, struct, builtin_types=[bytes])
 
 
 def open_envelope(
     data: bytes | bytearray | memoryview,
     kind: Kind,
-    length: int,
     depth: int = MAX_DEPTH,
     max_tensors: int = MAX_TENSORS,
-    *,
-    last_is_optional: bool = False,
-) -> Envelope:
+) -> object:
+    """Verify a payload of this kind, and return its body."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"a payload is bytes, not {type(data).__name__}")
     view = memoryview(data).cast("B")
@@ -150,23 +128,26 @@ def open_envelope(
         raise PayloadError("this is not a fedcomp payload, or its start is missing")
     if view[-_TRAILER:] != _CHECKSUM_START + xxhash.xxh3_64_digest(view[:-_TRAILER]):
         raise PayloadError("the payload is damaged or cut short: its checksum does not match")
-    if not FIRST_VERSION <= (version := view[len(START)]) <= VERSION:
-        raise PayloadError(
-            f"the payload has format version {version}, and this fedcomp reads versions "
-            f"{FIRST_VERSION} to {VERSION}: upgrade fedcomp here"
+    version, found = view[len(START) : len(START) + 2]
+    if (found == Kind.TENSORS) == (kind is Kind.TENSORS) and version != _version_of(kind):
+        raise VersionError(
+            f"the {'payload has format' if kind is Kind.TENSORS else 'message has protocol'} "
+            f"version {version}, and this fedcomp reads version {_version_of(kind)}: use one "
+            "release on both sides"
         )
+    if found != kind:
+        raise PayloadError(f"the payload is not of the kind '{kind.name.lower()}'")
     with reading("the payload cannot be read"):
         count = _ListCounter(max_tensors)
-        _, _, found, body, trailer = msgpack.unpackb(
+        _, _, _, body, _ = msgpack.unpackb(
             view, ext_hook=_restore, list_hook=count, object_hook=count
         )
-    if type(found) is not int or found != kind:
-        raise PayloadError(f"the payload is not of the kind '{kind.name.lower()}'")
     _check_depth(body, depth)
-    if last_is_optional and len(expect(body, list, "the body")) == length - 1:
-        body.append(None)
-    reads, notes = _read_trailer(trailer, version)
-    return Envelope(expect_list(body, length, "the body"), version, reads, notes)
+    return body
+
+
+def _version_of(kind: Kind) -> int:
+    return PAYLOAD_VERSION if kind is Kind.TENSORS else PROTOCOL_VERSION
 
 
 class _ListCounter:
@@ -185,13 +166,6 @@ class _ListCounter:
                 f"{self._max_tensors:,})"
             )
         return found
-
-
-def _read_trailer(trailer: object, version: int) -> tuple[int, Mapping[str, Any]]:
-    """A bare checksum says nothing, but any writer reads the format that it writes."""
-    said = trailer[:-1] if isinstance(trailer, list) else []
-    reads = expect_int(said[0], version, 2**31, "the newest format read") if said else version
-    return reads, expect(said[1], dict, "the notes") if len(said) > 1 else {}
 
 
 def _check_depth(body: object, limit: int) -> None:

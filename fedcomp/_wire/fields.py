@@ -3,8 +3,9 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
+import msgspec
 import numpy as np
 
 from fedcomp._arrays.tensors import (
@@ -19,6 +20,9 @@ from fedcomp._arrays.tensors import (
 
 _T = TypeVar("_T")
 _MAX_RANK = 32
+
+# The norm of a grid that clients share.
+Norm: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=2.0**120)]
 
 
 class PayloadError(ValueError):

@@ -79,19 +79,6 @@ def write_for_many_readers(positions: Array, values: Array, size: int) -> Coded:
     return write_segments(write, positions, values, size)
 
 
-def in_first_format(coded: Coded, size: int) -> Coded:
-    """Code any Rice-coded segment again, since the first format lacks that coder."""
-    from fedcomp_kernels.coders import ricecoder
-
-    def rewrite(data: bytes) -> bytes:
-        is_rice = data[:1] == ricecoder.MARK
-        return write_segment(*ricecoder.decode(data, SEGMENT)) if is_rice else data
-
-    return join_segments(
-        parallel.each(rewrite, coded if isinstance(coded, list) else [coded], size)
-    )
-
-
 def rice_coded(positions: Array, values: Array) -> bytes | None:
     from fedcomp_kernels.coders import ricecoder
 

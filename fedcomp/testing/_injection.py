@@ -17,23 +17,22 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedcomp._sync.config import Config, Requirements
-from fedcomp._sync.ledger import Ledger
+from fedcomp._control.traits import StrategyTraits
+from fedcomp._session.config import Config
+from fedcomp._session.server import ServerSession
 from fedcomp_client import mod as mods
 from fedcomp_client.secure import secure_mod
 from fedcomp_server.grid import CompressedGrid
 from fedcomp_server.metrics import Metrics
-from fedcomp_server.requirements import layers
 from fedcomp_server.run import Run
 from fedcomp_server.secagg.workflow import CompressedSecAgg
 from fedcomp_server.strategy import CompressedStrategy
+from fedcomp_server.traits import held_strategies
 
 from ._federation import Federation
 
-_KEPT_OPTIONS = (
-    "exact",
-    "compress_queries",
-)  # An app that uses fedcomp knows what it needs of these.
+# An app that uses fedcomp knows what it needs of these.
+_KEPT_OPTIONS = "exact", "compress_queries", "aggregation"
 _LEAST_NODES = "available_nodes", "train_nodes", "available_clients", "fit_clients"
 
 
@@ -54,7 +53,7 @@ class Injection:
 
     def __init__(self, options: Mapping[str, Any] | None) -> None:
         self._options = options
-        self.metrics, self.ledgers = Metrics(), list[Ledger]()
+        self.metrics, self.sessions = Metrics(), list[ServerSession]()
         self.wrapper, self.mod = CompressedGrid.__name__, mods.compression_mod
         self.was_compressed = self._is_wrapped = self._is_ours = False
 
@@ -100,7 +99,9 @@ class Injection:
     @contextlib.contextmanager
     def _running(self, strategy: object, *, may_wrap: bool = True) -> Iterator[bool]:
         """Yield whether this is the place to wrap."""
-        needs = (getattr(x, f"min_{name}", 0) for x in layers(strategy) for name in _LEAST_NODES)
+        needs = (
+            getattr(x, f"min_{name}", 0) for x in held_strategies(strategy) for name in _LEAST_NODES
+        )
         if (least := max(needs, default=0)) > (count := len(self._federation.contexts)):
             raise TooFewNodesError(f"its strategy waits for {least} nodes, and there are {count}")
         before = self._is_wrapped
@@ -136,7 +137,7 @@ class Injection:
             call(workflow, grid, context)
         self.metrics.note_history(context.history)
 
-    def _build(self, build: Any, needs: Requirements | None = None, **own: Any) -> Any:
+    def _build(self, build: Any, needs: StrategyTraits | None = None, **own: Any) -> Any:
         """Every wrapper gets the run's options in place of its own."""
         if not self._is_ours:
             self.was_compressed = self._is_wrapped = True
@@ -157,7 +158,7 @@ class Injection:
 
     def _new_run(self, init: Any, run: Run, *args: Any) -> None:
         init(run, *args)
-        self.ledgers.append(run.ledger)
+        self.sessions.append(run.session)
 
 
 def _around(function: Any, hook: Any) -> Any:

@@ -10,7 +10,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedcomp._flower import records
-from fedcomp._sync.messages import Task
+from fedcomp._session.messages import Task
 
 from ._apps import App
 from ._federation import Federation

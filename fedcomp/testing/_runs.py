@@ -13,9 +13,7 @@ from typing import Any
 import numpy as np
 from flwr.app import Context, RecordDict
 
-from fedcomp._sync.advice import advice
-from fedcomp._sync.config import Config
-from fedcomp._sync.messages import Task
+from fedcomp._session.messages import Task
 from fedcomp_server.metrics import IN_TRAINING, ON_CLIENTS
 
 from ._apps import App
@@ -99,10 +97,11 @@ def run_once(app: App, run: PlannedRun, on_round: Callable[[], object]) -> Trial
         if federation.failure:
             raise federation.failure
     ends = [*(found.started for found in federation.rounds[1:]), time.perf_counter()]
-    server_seconds = sum(sum(x.seconds.values()) for x in injection.ledgers) / len(ends)
+    server_seconds = sum(sum(x.ledger.seconds.values()) for x in injection.sessions) / len(ends)
     remarks += _client_errors(federation.rounds)
-    if run.options and injection.ledgers:
-        remarks += filter(None, [advice(Config.build(**run.options), injection.ledgers[-1])])
+    if run.options and injection.sessions:
+        last = injection.sessions[-1]
+        remarks += filter(None, [last.remarks.advice(last.config, last.aggregation)])
     if injection.was_compressed:
         remarks.append("the app uses fedcomp already, so each run took the place of its settings")
     return Trial(

@@ -12,9 +12,9 @@ from typing import Any
 
 import fedcomp
 from fedcomp._output import replacing
+from fedcomp._session.config import PRESET_NAMES, Config
 from fedcomp._spec import arguments, options
 from fedcomp._spec.registry import REGISTRY, fold
-from fedcomp._sync.config import PRESET_NAMES, Config
 
 from ._apps import App
 from ._runs import PlannedRun, Trial, blamed, run_once

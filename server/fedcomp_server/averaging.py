@@ -10,24 +10,19 @@ from flwr.serverapp import strategy as flower
 from fedcomp._arrays.tensors import TensorSpec
 from fedcomp._flower import records
 from fedcomp._flower.lazy import LazyArray
-from fedcomp._sync.ledger import Ledger
-from fedcomp._sync.uplink.mean import Summand
+from fedcomp._telemetry.ledger import Ledger
+from fedcomp._uplink.mean import Summand
 from fedcomp_kernels import parallel
 
-# These read their replies only to take the mean, and then go on from that.
-_FROM_A_MEAN = flower.FedAvgM, flower.FedAdam, flower.FedYogi, flower.FedAdagrad
+from .traits import takes_only_the_mean
 
 
-def weight_key(strategy: flower.Strategy) -> str | None:
-    """Return the metric that weights replies, if the strategy reads nothing but their mean."""
-    aggregate = getattr(strategy.aggregate_train, "__func__", None)
-    is_mean = any(aggregate is kind.aggregate_train for kind in (flower.FedAvg, *_FROM_A_MEAN))
-    return getattr(strategy, "weighted_by_key", None) if is_mean else None
-
-
-def weight_of(content: RecordDict, key: str | None) -> float | None:
-    weight = next(iter(content.metric_records.values()), MetricRecord()).get(key or "")
-    return weight if key and isinstance(weight, int | float) else None
+def weight_of(content: RecordDict, key: str) -> float | None:
+    """Return what a reply counts for in a mean, under either API, if it says."""
+    found = (
+        record.get(key, record.get("num_examples")) for record in content.metric_records.values()
+    )
+    return next((weight for weight in found if isinstance(weight, int | float)), None)
 
 
 def aggregate(
@@ -35,29 +30,23 @@ def aggregate(
 ) -> tuple[ArrayRecord | None, MetricRecord | None]:
     """Run the strategy's ``aggregate_train``, which is left only the tensors that have no sum."""
     contents = [reply.content for reply in replies if not reply.has_error()]
-    with ledger.timing():
-        means = _means(contents, weight_key(strategy))
+    with ledger.timing():  # The app may have patched it since the replies were summed.
+        means = _means(contents, strategy.weighted_by_key) if takes_only_the_mean(strategy) else {}
     if not means:
         return strategy.aggregate_train(server_round, replies)  # type: ignore[no-any-return]
     is_plain_mean = strategy.aggregate_train.__func__ is flower.FedAvg.aggregate_train
     stand_ins = [_with_means(reply, means, drops=is_plain_mean) for reply in replies]
-    # This may be the user's function, so it sees the real replies.
-    metrics_fn = strategy.train_metrics_aggr_fn
-    strategy.train_metrics_aggr_fn = lambda _, key: metrics_fn(contents, key)
-    try:
-        arrays, metrics = strategy.aggregate_train(server_round, stand_ins)
-    finally:
-        strategy.train_metrics_aggr_fn = metrics_fn
+    arrays, metrics = strategy.aggregate_train(server_round, stand_ins)
     if is_plain_mean and arrays is not None:
         (names,) = contents[0].array_records.values()
         arrays = ArrayRecord({n: means[n] if n in means else arrays[n] for n in names})
     return arrays, metrics
 
 
-def _means(contents: Sequence[RecordDict], key: str | None) -> dict[str, Array]:
+def _means(contents: Sequence[RecordDict], key: str) -> dict[str, Array]:
     """Return the mean of each tensor that was summed over exactly these replies."""
     found = [list(content.array_records.values()) for content in contents]
-    if not key or not found or any(len(each) != 1 for each in found):
+    if not found or any(len(each) != 1 for each in found):
         return {}
     weights = [weight_of(content, key) for content in contents]
 

@@ -2,20 +2,21 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedcomp._compressors.base import Compressor
-from fedcomp._sync.config import Config
-from fedcomp._sync.exchange import Exchange, Phase
-from fedcomp._sync.loop import ExchangeLoop
+from fedcomp._session.config import Config
+from fedcomp._session.exchange import Exchange, Phase
+from fedcomp._session.loop import ExchangeLoop
 
 from . import translate
-from .callers import calling_strategies
-from .requirements import unstated_requirements
+from .callers import strategy_using
 from .run import Run
+from .traits import traits_of
 from .transport import GridTransport
 
 
@@ -29,7 +30,7 @@ class CompressedGrid(Grid):
     ----------
     grid
         The Grid that the ServerApp was given.
-    preset, uplink, downlink, ratio, max_upload_bytes, exact, seed, compress_queries
+    preset, uplink, downlink, ratio, max_upload_bytes, exact, seed, compress_queries, aggregation
         As for :class:`CompressedStrategy`.
 
     Attributes
@@ -39,9 +40,6 @@ class CompressedGrid(Grid):
         against those; ``float32_up``, ``float32_down`` and the ``ratio`` against those; and in
         ``rounds`` a list with the same for each round.
     """
-
-    # Whether it must find the strategy for itself. The other wrappers' grids have been told.
-    _heeds_callers = False
 
     def __init__(
         self,
@@ -55,6 +53,7 @@ class CompressedGrid(Grid):
         exact: Sequence[str] | str | None = None,
         seed: int | str | None = None,
         compress_queries: bool | str = False,
+        aggregation: str | None = None,
     ) -> None:
         config = Config.build(
             preset=preset,
@@ -65,11 +64,12 @@ class CompressedGrid(Grid):
             exact=exact,
             seed=seed,
             compress_queries=compress_queries,
+            aggregation=aggregation,
         )
-        self._attach(grid, Run(config))
-        self._heeds_callers = True
+        self._attach(grid, Run(config), sends_whole_rounds=False)
 
-    def _attach(self, grid: Grid, run: Run) -> None:
+    def _attach(self, grid: Grid, run: Run, *, sends_whole_rounds: bool) -> None:
+        """A wrapper that ``sends_whole_rounds`` knows its strategy. Any other must look for it."""
         if not isinstance(grid, Grid):
             raise TypeError(f"CompressedGrid wraps a Flower Grid, not {type(grid).__name__}")
         if isinstance(grid, CompressedGrid):
@@ -77,7 +77,8 @@ class CompressedGrid(Grid):
                 "this grid is already compressed: use CompressedStrategy or CompressedGrid"
             )
         self._grid, self._run, self.traffic = grid, run, run.ledger.traffic
-        self._transport = GridTransport(grid)
+        self._transport, self._sends_whole_rounds = GridTransport(grid, run), sends_whole_rounds
+        self._strategy: object = None
         self._loop = ExchangeLoop(run.session, self._transport)
         # By the id that the caller knows, which is that of the first attempt.
         self._open: dict[str, Exchange] = {}
@@ -117,15 +118,20 @@ class CompressedGrid(Grid):
             meta = exchange.instruction.source.metadata
             if meta.created_at + meta.ttl < time.time() and exchange.phase is not Phase.FINISHED:
                 self._open.pop(id_).abandon()
-        if self._heeds_callers and (callers := list(calling_strategies())):
-            self._run.session.require(unstated_requirements(callers[-1]))
-        session = self._run.session
-        exchanges = session.open(
-            translate.to_instructions(messages, session.config.compress_queries)
-        )
+        session, is_whole = self._run.session, self._sends_whole_rounds
+        if not is_whole and (strategy := strategy_using(self)) not in (None, self._strategy):
+            session.serve(
+                replace(traits_of(strategy), takes_only_the_mean=False, equal_shapes=False)
+            )
+            self._strategy = strategy
+        instructions = translate.to_instructions(messages, session.config.compress_queries)
+        self._before_sending(exchanges := session.open(instructions, is_whole=is_whole))
         self._loop.start(exchanges)
         self._open |= {id_: e for e in exchanges if (id_ := self._transport.ids[e])}
         return exchanges
+
+    def _before_sending(self, exchanges: Sequence[Exchange]) -> None:
+        """A subclass may add to the messages, once their models have been published."""
 
     def _close_finished(self) -> None:
         self._open = {id_: e for id_, e in self._open.items() if e.phase is not Phase.FINISHED}

@@ -1,35 +1,28 @@
 """What every wrapper keeps of a run."""
 
-from flwr.app import Array, ArrayRecord
-from flwr.common import Parameters
+from collections.abc import Mapping
 
 from fedcomp._flower import records
-from fedcomp._sync.config import Config
-from fedcomp._sync.server import ServerSession
+from fedcomp._session.config import Config
+from fedcomp._session.messages import Done
+from fedcomp._session.server import ServerSession
+from fedcomp._uplink.reply import LazyTensor
 
-from .legacy.parameters import to_record
 from .metrics import Metrics
+from .readers import Readers
 
 
 class Run:
-    """The protocol's session, and the user's metrics for the report."""
+    """The protocol's session, what has read the replies, and the user's metrics for the report."""
 
     def __init__(self, config: Config, planned_rounds: int | None = None) -> None:
-        self.session = ServerSession(config, planned_rounds, records.channel)
+        self._readers = Readers()
+        self.session = ServerSession(config, planned_rounds, records.channel, self._readers.seen)
         self.ledger, self.metrics = self.session.ledger, Metrics()
 
-    def adopted(self, aggregate: ArrayRecord) -> ArrayRecord:
-        """Return a strategy's new model, or after a folded round, what clients will decode."""
-        model = records.to_arrays(aggregate) if self.session.is_folding else None
-        if not model or not (adopted := self.session.adopt(model)):
-            return aggregate
-        return ArrayRecord(
-            {n: Array(adopted[n]) if n in adopted else x for n, x in aggregate.items()}
-        )
-
-    def adopted_parameters(self, aggregate: Parameters) -> Parameters:
-        """As :meth:`adopted`, for the legacy API."""
-        if not self.session.is_folding:
-            return aggregate
-        arrays = self.adopted(to_record(aggregate)).values()
-        return Parameters([array.data for array in arrays], aggregate.tensor_type)
+    def tensors_of(self, reply: Done) -> dict[str, Mapping[str, LazyTensor]]:
+        """Return a reply's records for the strategy, with a watch on those that are updates."""
+        return {
+            key: self._readers.watched(found, reply.updates[key]) if key in reply.updates else found
+            for key, found in reply.records.items()
+        }

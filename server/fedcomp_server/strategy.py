@@ -9,18 +9,18 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 
+from fedcomp import _log as log
 from fedcomp._compressors.base import Compressor
 from fedcomp._flower import records
-from fedcomp._rate.traffic import RunTraffic
-from fedcomp._sync import log
-from fedcomp._sync.config import Config
-from fedcomp._sync.messages import Task
+from fedcomp._session.config import Config
+from fedcomp._session.messages import Task
+from fedcomp._traffic import RunTraffic
 
 from . import averaging
 from .grid import CompressedGrid
 from .legacy.strategy import LegacyMethods
-from .requirements import layers, requirements_of
 from .run import Run
+from .traits import traits_of, wrapped
 
 
 class CompressedStrategy(flower.Strategy):
@@ -50,7 +50,11 @@ class CompressedStrategy(flower.Strategy):
     seed
         Makes the rounding repeatable, whatever ids the nodes have.
     compress_queries
-        Whether the arrays in queries and their replies are compressed too, at an error of under 1%.
+        Whether the arrays in queries and their replies are compressed too, at an error of about 1%.
+    aggregation
+        For a strategy that reads the replies' arrays itself. ``"mean"`` promises that it uses them
+        only through their weighted mean, so that they can bear noise. ``"changes"`` promises the
+        same of replies that are changes or gradients rather than weights.
 
     Attributes
     ----------
@@ -74,16 +78,20 @@ class CompressedStrategy(flower.Strategy):
         exact: Sequence[str] | str | None = None,
         seed: int | str | None = None,
         compress_queries: bool | str = False,
+        aggregation: str | None = None,
     ) -> None:
         if not isinstance(inner, flower.Strategy | legacy.Strategy):
             raise TypeError(
                 "CompressedStrategy wraps an instance of a strategy from flwr.serverapp.strategy "
                 f"or flwr.server.strategy, not {type(inner).__module__}.{type(inner).__name__}"
             )
-        if any(isinstance(layer, CompressedStrategy) for layer in layers(inner)):
+        if any(
+            isinstance(layer, CompressedStrategy)
+            for layer in (*wrapped(inner), *vars(inner).values())
+        ):
             raise ValueError("this strategy is already compressed")
         self._config = Config.build(
-            requirements_of(inner),
+            traits_of(inner),
             preset=preset,
             uplink=uplink,
             downlink=downlink,
@@ -92,6 +100,7 @@ class CompressedStrategy(flower.Strategy):
             exact=exact,
             seed=seed,
             compress_queries=compress_queries,
+            aggregation=aggregation,
         )
         self._inner = cast(flower.Strategy, inner)
         self._warned = False
@@ -102,7 +111,7 @@ class CompressedStrategy(flower.Strategy):
         return self._run.ledger.traffic
 
     def _begin(self, rounds: int | None) -> None:
-        self._run = Run(self._config, rounds)
+        self._run = Run(self._config.meeting(traits_of(self._inner)), rounds)
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> flower.Result:
         """Run the inner strategy's ``start``, which takes the same arguments."""
@@ -110,20 +119,14 @@ class CompressedStrategy(flower.Strategy):
         call.apply_defaults()
         self._begin(call.arguments.get("num_rounds"))
         log.info(f"compressing with {self._config}")
-        # Flower's own loop can run on this wrapper, which then sees each aggregate.
-        has_flowers_loop = getattr(self._inner.start, "__func__", None) is flower.Strategy.start
-        self._run.session.adopts = has_flowers_loop and self._config.may_fold
-        weight_key = averaging.weight_key(self._inner) if has_flowers_loop else None
-        proxy = _StrategyGrid(grid, self._run, weight_key)
-        start = super().start if self._run.session.adopts or weight_key else self._inner.start
+        # Flower's own loop can run on this wrapper, which then serves the mean from its sums.
+        is_summed = self._run.session.config.traits.takes_only_the_mean
+        start = super().start if is_summed else self._inner.start
         try:
-            result = start(proxy, *args, **kwargs)
+            result = start(_StrategyGrid(grid, self._run), *args, **kwargs)
         finally:
             self._run.ledger.log_round()
-        self._run.session.take_stock()
-        self._run.session.check_exact()
-        self._run.session.check_ratio()
-        self._run.session.log_advice()
+        self._run.session.finish()
         self._run.metrics.note_result(result)
         return result
 
@@ -141,10 +144,8 @@ class CompressedStrategy(flower.Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        arrays, metrics = averaging.aggregate(
-            self._inner, server_round, list(replies), self._run.ledger
-        )
-        return arrays and self._run.adopted(arrays), metrics
+        replies = list(replies)
+        return averaging.aggregate(self._inner, server_round, replies, self._run.ledger)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -189,22 +190,16 @@ class _StrategyGrid(CompressedGrid):
     one, after the batch for training, so the line waits for that.
     """
 
-    def __init__(self, grid: Grid, run: Run, weight_key: str | None) -> None:
+    def __init__(self, grid: Grid, run: Run) -> None:
         self._training = False
-        self._last_replies: list[Message] = []
-        self._attach(grid, run)
-        self._transport.weight_key = weight_key
+        self._attach(grid, run, sends_whole_rounds=True)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         messages = list(messages)
         self._training = Task.TRAIN in map(records.task_of, messages)
-        # Flower's loop is done with these, but would hold them and their model for another round.
-        self._last_replies.clear()
-        replies = list(super().send_and_receive(messages, timeout=timeout))
-        self._last_replies = replies if self._training and self._transport.weight_key else []
-        return replies
+        return super().send_and_receive(messages, timeout=timeout)
 
     def _log_round(self) -> None:
         if not self._training:

@@ -9,8 +9,9 @@ from flwr.common.constant import ErrorCode
 
 from fedcomp._flower import records
 from fedcomp._flower.lazy import LazyArray
-from fedcomp._sync.messages import ErrorReply, Instruction, LazyTensor, Record, Reply, Task
-from fedcomp._sync.opaque import is_opaque, own_name
+from fedcomp._session.messages import ErrorReply, Instruction, Record, Reply, Task
+from fedcomp._uplink.reply import LazyTensor
+from fedcomp._wire.labels import is_opaque, own_name
 
 from . import privacy
 from .averaging import weight_of
@@ -40,18 +41,15 @@ def to_instructions(messages: Sequence[Message], compress_queries: bool) -> list
         found = {key: describe_once(r, task) for key, r in content.array_records.items()}
         if task is Task.QUERY and not any(record.arrays for record in found.values()):
             found[records.INVITATION_KEY] = _INVITATION
-        clipping = privacy.clients_clip(content), privacy.clipping_norm(content)
-        return Instruction(meta.dst_node_id, task, found, *clipping, meta.message_type, message)
+        norm = privacy.clipping_norm(content)
+        return Instruction(meta.dst_node_id, task, found, norm, meta.message_type, message)
 
     return list(map(instruction, messages))
 
 
-def to_reply(message: Message, weight_key: str | None = None) -> Reply | ErrorReply:
+def to_reply(message: Message, weight_key: str) -> Reply | ErrorReply:
     if message.has_error():
-        reason, code = message.error.reason or "", message.error.code
-        return to_error(
-            reason, code in _APP_ERRORS, code == ErrorCode.MOD_FAILED_PRECONDITION, message
-        )
+        return to_error(message.error.reason or "", message.error.code in _APP_ERRORS, message)
     payloads = records.payloads(message.content)
     others = {
         key: describe(record)
@@ -62,9 +60,9 @@ def to_reply(message: Message, weight_key: str | None = None) -> Reply | ErrorRe
     return Reply(payloads, others, records.miss_in(message.content), message, weight)
 
 
-def to_error(reason: str, from_app: bool, from_mod: bool, source: object) -> ErrorReply:
+def to_error(reason: str, from_app: bool, source: object) -> ErrorReply:
     """Flower's ``Array.numpy`` quotes the type of an array that it cannot read."""
-    return ErrorReply(reason, from_app, from_mod, records.STYPE in reason, source)
+    return ErrorReply(reason, from_app, records.STYPE in reason, source)
 
 
 def describe(record: ArrayRecord, *, with_arrays: bool = True) -> Record:

@@ -10,18 +10,16 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedcomp._flower import records
-from fedcomp._sync.exchange import Exchange
-from fedcomp._sync.messages import Attempt, Done, ErrorReply, Failed, Reply
+from fedcomp._session.exchange import Exchange
+from fedcomp._session.messages import Attempt, Done, ErrorReply, Failed, Reply
 
 from . import translate
+from .run import Run
 
 
 class GridTransport:
-    """Replies are summed as they come, if a ``weight_key`` names the metric that weights them."""
-
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
-        self.weight_key: str | None = None
+    def __init__(self, grid: Grid, run: Run) -> None:
+        self._grid, self._run = grid, run
         # Flower's simulation polls at a pace of its own. Over a network, a second costs little.
         self._longest_pause = float(getattr(grid, "pull_interval", 1))
         # The id of each exchange's latest message, which is empty if that was not taken.
@@ -46,7 +44,10 @@ class GridTransport:
         asked = {self.ids[exchange]: exchange for exchange in exchanges}
         for message in self._grid.pull_messages(list(asked)) if asked else ():
             if exchange := asked.pop(message.metadata.reply_to_message_id, None):
-                yield exchange, translate.to_reply(message, self.weight_key)
+                yield (
+                    exchange,
+                    translate.to_reply(message, self._run.session.config.traits.weight_key),
+                )
 
     def wait(self, seconds: float) -> None:
         time.sleep(min(seconds, self._longest_pause))
@@ -61,7 +62,7 @@ class GridTransport:
             return reply if is_first else Message(reply.error, reply_to=original)
         reply = outcome.source
         # In place, so that each payload is freed once it is parsed.
-        reply.content = translate.unpacked(reply.content, outcome.records)
+        reply.content = translate.unpacked(reply.content, self._run.tensors_of(outcome))
         return reply if is_first else Message(reply.content, reply_to=original)
 
     def not_taken(self, exchange: Exchange) -> Message:

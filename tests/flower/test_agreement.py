@@ -10,10 +10,10 @@ from flwr.server import strategy as legacy
 
 import fedcomp
 from fedcomp._compressors.summable.maxnorm import max_norm_methods
+from fedcomp._downlink.message import read_download
 from fedcomp._flower import records
-from fedcomp._sync.client_state import Shelf
-from fedcomp._sync.downlink.message import read_download
-from fedcomp._sync.proposals import read_proposal
+from fedcomp._session.client_state import Shelf
+from fedcomp._session.proposals import read_proposal
 from fedcomp_client.storage import state_of
 from helpers import BUILT_IN, normal, relative_error, tamper
 from lab import FIRST, Lab, exchange, messages, small_model

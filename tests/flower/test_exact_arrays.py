@@ -13,7 +13,7 @@ from flwr.server import strategy as legacy
 import fedcomp
 from fedcomp._arrays.tensors import TensorSpec
 from fedcomp._flower.records import to_record
-from fedcomp._sync.uplink.reply import checked_values
+from fedcomp._uplink.reply import checked_values
 from fedcomp._wire import envelope, frames
 from fedcomp.testing import Federation
 from helpers import assert_identical, normal

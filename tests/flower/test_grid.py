@@ -9,8 +9,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDic
 from flwr.clientapp import ClientApp
 
 import fedcomp
+from fedcomp._downlink import publisher
 from fedcomp._flower import records
-from fedcomp._sync.downlink import publisher
 from fedcomp.testing import Federation
 from helpers import assert_identical, assert_same_model, normal, relative_error, tamper
 from lab import FIRST, Lab, drift, exchange, messages, small_model

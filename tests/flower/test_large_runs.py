@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
+from fedcomp._sync import client_state, groups, loop
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
 import fedcomp
+from fedcomp._downlink import changes
 from fedcomp._flower import records
-from fedcomp._sync import client_state, groups, loop
-from fedcomp._sync.downlink import changes
-from fedcomp._sync.uplink.reader import Upload
+from fedcomp._uplink.reader import Upload
 from fedcomp._wire import envelope, integers
 from fedcomp_client import spill, storage
 from helpers import assert_same_model, normal, relative_error

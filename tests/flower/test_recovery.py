@@ -9,6 +9,7 @@ import bad_day
 import numpy as np
 import pytest
 import xxhash
+from fedcomp._sync import nodes
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.server import strategy as legacy
@@ -16,7 +17,6 @@ from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
 from fedcomp._flower import records
-from fedcomp._sync import nodes
 from fedcomp.testing import Federation
 from fedcomp_client import spill, storage
 from helpers import assert_same_model, normal

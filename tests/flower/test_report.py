@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import torch
+from fedcomp._sync import journal
 from flwr.app import MetricRecord
 from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
@@ -13,7 +14,6 @@ from test_secure import SecureLab, stock
 
 import fedcomp
 from fedcomp._flower.records import to_record
-from fedcomp._sync import journal
 from helpers import normal
 from lab import FIRST, Lab, drift, exchange, small_model
 from legacy_lab import LegacyLab

@@ -12,10 +12,10 @@ from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 import fedcomp
-from fedcomp._sync.config import Config
-from fedcomp._sync.secagg import vectors
-from fedcomp._sync.secagg.forecast import Forecast
-from fedcomp._sync.secagg.plan import read_masked, write_masked
+from fedcomp._secagg import vectors
+from fedcomp._secagg.forecast import Forecast
+from fedcomp._secagg.plan import read_masked, write_masked
+from fedcomp._session.config import Config
 from fedcomp._wire.envelope import Kind, unseal
 from helpers import assert_identical, normal, relative_error
 from lab import drift, small_model

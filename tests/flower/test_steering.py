@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
+from fedcomp._sync import random_start
 from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg, FedMedian
 
 import fedcomp
 from fedcomp._flower import records
-from fedcomp._sync import random_start
 from fedcomp.testing import Federation
 from helpers import assert_same_model, normal, relative_error
 from lab import FIRST, Lab, drift, exchange, messages, small_model

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from fedcomp._sync import structure
 from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAdam, FedAvg
@@ -10,7 +11,6 @@ from torch import nn
 
 import fedcomp
 from fedcomp._flower.records import to_arrays
-from fedcomp._sync import structure
 from fedcomp.testing import Federation
 from helpers import assert_same_model, normal, relative_error
 from lab import one_example

@@ -4,7 +4,7 @@ import pytest
 from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
-from fedcomp._sync.config import Config
+from fedcomp._session.config import Config
 from lab import FIRST, Lab, exchange, small_model
 
 

@@ -18,26 +18,27 @@ with (
     if __name__ == "__main__"
     else contextlib.nullcontext()
 ):
+    from fedcomp._rate.controller import DownlinkTarget
+    from fedcomp._secagg.folded import SummedFold
+    from fedcomp._sync import proposals
+    from fedcomp._sync.folding.adoption import adopt
+    from fedcomp._sync.folding.shared import SharedFold
+    from fedcomp._sync.tensor_roles import Role
+    from fedcomp._uplink.guide import Protection, UplinkGuide
+    from fedcomp._uplink.other_records import write_record
+    from fedcomp._wire.versions import VERSION
+
     import fedcomp
     from fedcomp._compressors.context import EncodeContext
     from fedcomp._compressors.shared_norm import Proposal
-    from fedcomp._rate.controller import DownlinkTarget
-    from fedcomp._sync import proposals
-    from fedcomp._sync.downlink import message as download
-    from fedcomp._sync.downlink.checkpoints import Checkpoint
-    from fedcomp._sync.downlink.publisher import Publisher
-    from fedcomp._sync.folding.adoption import adopt
-    from fedcomp._sync.folding.shared import SharedFold
-    from fedcomp._sync.opaque import Opaque
-    from fedcomp._sync.secagg import keys, plan
-    from fedcomp._sync.secagg.folded import SummedFold
-    from fedcomp._sync.tensor_roles import Role
-    from fedcomp._sync.uplink.guide import Protection, UplinkGuide
-    from fedcomp._sync.uplink.other_records import write_record
-    from fedcomp._sync.uplink.reader import Upload
-    from fedcomp._sync.uplink.writer import write_upload
+    from fedcomp._downlink import message as download
+    from fedcomp._downlink.checkpoints import Checkpoint
+    from fedcomp._downlink.publisher import Publisher
+    from fedcomp._secagg import keys, plan
+    from fedcomp._uplink.reader import Upload
+    from fedcomp._uplink.writer import write_upload
     from fedcomp._wire.envelope import Kind
-    from fedcomp._wire.versions import VERSION
+    from fedcomp._wire.labels import Opaque
 
 import msgpack
 import numpy as np

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from fedcomp._sync.client import ClientSession, Missed, Resumed
-from fedcomp._sync.client_state import ClientState
-from fedcomp._sync.config import Config
-from fedcomp._sync.loop import ExchangeLoop
-from fedcomp._sync.messages import Done, Instruction, Record, Reply, Task
-from fedcomp._sync.server import ServerSession
+from fedcomp._session.client import ClientSession, Missed, Resumed
+from fedcomp._session.client_state import ClientState
+from fedcomp._session.config import Config
+from fedcomp._session.loop import ExchangeLoop
+from fedcomp._session.messages import Done, Instruction, Record, Reply, Task
+from fedcomp._session.server import ServerSession
 from helpers import normal
 
 

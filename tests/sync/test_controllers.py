@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-
 from fedcomp._rate.noise import NoiseMeter
 from fedcomp._rate.preset_controller import PresetController
 from fedcomp._rate.presets import BALANCED, MAX
 from fedcomp._rate.ratio import RatioController
 from fedcomp._rate.statistics import DownloadStats, NoiseCost, RoundStats, UpdateStats
-from fedcomp._rate.traffic import Traffic
-from fedcomp._sync.uplink.aggregation import MeanCheck
+from fedcomp._uplink.aggregation import MeanCheck
+
+from fedcomp._traffic import Traffic
 
 VALUES = 10**6
 FREE = NoiseCost(stiffness=0, signal=1e-7, at_most=1e-6)

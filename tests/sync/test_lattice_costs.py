@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-
 from fedcomp._rate.controller import DownlinkTarget, TensorLimits
-from fedcomp._sync.downlink.changes import cost
-from fedcomp._sync.downlink.publisher import Publisher
 from fedcomp._wire.versions import VERSION
+
+from fedcomp._downlink.changes import cost
+from fedcomp._downlink.publisher import Publisher
 from helpers import normal
 
 START = normal(300, 300, scale=0.1) * np.exp(normal(300, 1, seed=1, scale=0.2))

@@ -7,11 +7,11 @@ from pathlib import Path
 import msgpack
 import pytest
 from bare_federation import BareFederation, train_through_faults
+from fedcomp._wire.versions import VERSION
 
 import fedcomp
-from fedcomp._sync.config import Config
+from fedcomp._session.config import Config
 from fedcomp._wire.envelope import Kind, open_envelope, seal
-from fedcomp._wire.versions import VERSION
 from helpers import normal
 
 
@@ -29,7 +29,7 @@ def test_that_federation_never_imports_flower():
     folders = [str(Path(__file__).parents[i]) for i in (0, 1)]
     command = [sys.executable, "-c", f"import sys; sys.path += {folders}; {script}"]
     loaded = subprocess.check_output(command, text=True).split()
-    assert "fedcomp._sync.exchange" in loaded
+    assert "fedcomp._session.exchange" in loaded
     assert "flwr" not in loaded
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from fedcomp._arrays import tensors
+from fedcomp._arrays.sampling import stride_for
 from fedcomp._arrays.tensors import Array
+from fedcomp._content.exactness import has_two_values
 from fedcomp._output import FileError
-from fedcomp._rate.steps import stride_for
-from fedcomp._sync.tensor_roles import has_two_values
 
 from .contents import Contents, listed
 
@@ -77,7 +77,7 @@ def _plain(name: str) -> str:
 def _by_values(before: Mapping[str, Array], after: Mapping[str, Array]) -> dict[str, str] | None:
     """Give each tensor the nearest of its shape, since training only nudges them."""
     old, new = (
-        {n: x.reshape(-1)[:: stride_for([x], 256)].real.astype(float) for n, x in model.items()}
+        {n: x.reshape(-1)[:: stride_for(x.shape, 256)].real.astype(float) for n, x in model.items()}
         for model in (before, after)
     )
     distances = sorted(

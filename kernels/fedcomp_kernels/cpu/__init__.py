@@ -18,15 +18,20 @@ from fedcomp_kernels.reference import Bytes, Floats, largest, materialize, packe
 
 from . import loops
 from .folding import fold, fold_and_round, unfold
-from .integers import add_at, add_multiples_at, moves, multiples
-from .scaling import add_weighted, line_codes, scale_in_place, scale_lines
-from .sums import change_sums, line_sums, positive_lines, reply_sums
+from .integers import add_at, add_multiples_at, cell_centres, cell_moves, cells, multiples
+from .scaling import line_codes, scale_in_place, scale_lines
+from .sums import change_sums, line_sums, reply_sums
+from .updates import add_weighted, add_within
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
 __all__ = [
     "add_at",
     "add_multiples_at",
     "add_weighted",
+    "add_within",
+    "cell_centres",
+    "cell_moves",
+    "cells",
     "change_sums",
     "dot",
     "fold",
@@ -36,10 +41,8 @@ __all__ = [
     "line_codes",
     "line_sums",
     "magnitude_stats_all",
-    "moves",
     "multiples",
     "pack_bits",
-    "positive_lines",
     "quantize_all",
     "quantize_pack",
     "reply_sums",

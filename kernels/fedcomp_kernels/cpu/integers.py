@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32, int32, int64, uint64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen
+from fedcomp_kernels.jit import compiled, frozen, inlined
 from fedcomp_kernels.reference import Floats
 
 from .loops import BLOCK, append_beyond
@@ -40,19 +40,35 @@ def add_multiples_at(
     _add_multiples_at(target, frozen(positions, int32), levels, float32(step))
 
 
-def moves(
-    x: Floats, held: NDArray[Any], step: float, band: float
-) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """Return the positions and sizes of the changes that round ``x / step`` to nearest.
+def cells(x: Floats, step: float, has_zeros: bool) -> NDArray[np.int32]:
+    """Return ``floor(x / step)``. With ``has_zeros``, add 1 wherever ``x`` is positive."""
+    integers = np.empty(len(x), int32)
+    _cells(frozen(x, float32), float32(step), has_zeros, integers)
+    return integers
 
-    A value stays as it is ``held`` until it is ``band`` steps past the halfway point.
+
+def cell_centres(
+    integers: NDArray[Any], step: float, has_zeros: bool, low: float, high: float
+) -> Floats:
+    """Return the centre of each of :func:`cells`, clipped to a range. Zeros come back as zeros."""
+    values, limits = np.empty(len(integers), float32), (float32(low), float32(high))
+    _cell_centres(frozen(integers, integers.dtype.type), float32(step), has_zeros, *limits, values)
+    return values
+
+
+def cell_moves(
+    x: Floats, held: NDArray[Any], step: float, has_zeros: bool, lag: float
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Return the positions and sizes of the changes that take the integers ``held`` to ``x``.
+
+    A value stays in its cell until it is ``lag`` steps past the edge, or changes its sign.
     """
     if len(x) != len(held):
         raise ValueError(f"{len(x)} values cannot be compared with {len(held)} integers")
     # Pages that are never written take no memory.
     positions, changes = np.empty(len(x) + 64, int32), np.empty(len(x) + 64, int32)
-    options = float32(step), float32(1 / 2 + band)
-    count = _moves(frozen(x, float32), frozen(held, held.dtype.type), *options, positions, changes)
+    inputs = frozen(x, float32), frozen(held, held.dtype.type)
+    count = _cell_moves(*inputs, float32(step), has_zeros, float32(1 / 2 + lag), positions, changes)
     return positions[:count], changes[:count]
 
 
@@ -79,14 +95,48 @@ def _add_multiples_at(target: Any, positions: Any, integers: Any, step: Any) -> 
         target[uint64(positions[i])] += float32(integers[i]) * step
 
 
+@inlined
+def _cell(value: Any, step: Any, has_zeros: Any) -> Any:
+    steps = value / step
+    steps = min(steps, _LARGEST) if steps > -_LARGEST else -_LARGEST  # NaN goes to the end too.
+    cell = int32(np.floor(steps))
+    # The quotient of a tiny negative value may be -0.
+    return min(cell, int32(-1)) if value < 0 else int32(cell + (has_zeros & (value > 0)))
+
+
+@inlined
+def _centre(integer: Any, has_zeros: Any) -> Any:
+    """In steps."""
+    return float32(integer) - float32(has_zeros & (integer > 0)) + float32(0.5)
+
+
 @compiled
-def _moves(x: Any, held: Any, step: Any, reach: Any, positions: Any, changes: Any) -> int:
+def _cells(x: Any, step: Any, has_zeros: bool, integers: Any) -> None:
+    for i in range(len(x)):
+        integers[i] = _cell(x[i], step, has_zeros)
+
+
+@compiled
+def _cell_centres(
+    integers: Any, step: Any, has_zeros: bool, low: Any, high: Any, values: Any
+) -> None:
+    for i in range(len(integers)):
+        is_zero = has_zeros & (integers[i] == 0)
+        value = float32(0) if is_zero else _centre(integers[i], has_zeros) * step
+        values[i] = min(max(value, low), high)
+
+
+@compiled
+def _cell_moves(
+    x: Any, held: Any, step: Any, has_zeros: bool, reach: Any, positions: Any, changes: Any
+) -> int:
     block, count = np.empty(BLOCK, int32), uint64(0)
     for start in range(0, len(x), BLOCK):
         values, old = x[start : start + BLOCK], held[start : start + BLOCK]
         for i in range(len(values)):
-            steps = min(max(values[i] / step, -_LARGEST), _LARGEST)
-            stays = reach > float32(0.5) and abs(steps - float32(old[i])) <= reach
-            block[i] = int32(0) if stays else int32(int32(np.rint(steps)) - int32(old[i]))
+            new = _cell(values[i], step, has_zeros)
+            keeps_sign = ((new < 0) == (old[i] < 0)) & ~(has_zeros & ((new == 0) | (old[i] == 0)))
+            is_near = abs(values[i] / step - _centre(old[i], has_zeros)) < reach
+            block[i] = int32(0) if keeps_sign & is_near else int32(new - int32(old[i]))
         count = append_beyond(0, block, len(values), start, positions, changes, count)
     return int(count)

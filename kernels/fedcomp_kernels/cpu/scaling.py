@@ -55,13 +55,6 @@ def line_codes(
     return codes, sums
 
 
-def add_weighted(total: Floats, x: Floats, weight: float) -> None:
-    """Add a multiple of ``x`` in place."""
-    if len(total) != len(x):
-        raise ValueError(f"{len(x)} values cannot be added to {len(total)}")
-    _add_weighted(total, frozen(x, float32), float32(weight))
-
-
 @compiled
 def _scale_lines(
     x: Any, base: Any, step: Any, rows: Any, columns: Any, out: Any, peaks: Any
@@ -108,9 +101,3 @@ def _line_codes(
                 scale = math.ldexp(1.0, codes[k, i]) if codes[k, i] else 1.0
                 for j, term in enumerate((scale, energy, energy / scale, scale / energy)):
                     sums[k, j] += term
-
-
-@compiled
-def _add_weighted(total: Any, x: Any, weight: Any) -> None:
-    for i in range(len(x)):
-        total[i] += weight * x[i]

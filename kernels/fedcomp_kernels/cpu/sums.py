@@ -32,7 +32,7 @@ _PIECE = 2048  # A longer row goes in pieces, whose sums float32 can hold well.
 
 class ReplySums(NamedTuple):
     """``totals`` has the reply's extremes, the sum and the square of its distances from its first
-    value, and the five counts of a profile. The lines have the update's masses, then its energies.
+    value, and the three counts of a profile. The lines have the update's masses, then its energies.
     """
 
     totals: _Sums
@@ -50,7 +50,7 @@ def reply_sums(reply: Any, update: Any, width: int, reply_unit: float, unit: flo
         terms = float32(0), frozen(materialize(update), float32), float32(-1)
     if len(terms[1]) != len(x):
         raise ValueError(f"a reply of {len(x)} values has an update of {len(terms[1])}")
-    totals, rows, columns = np.zeros(9), np.zeros((2, -(-len(x) // width))), np.zeros((2, width))
+    totals, rows, columns = np.zeros(7), np.zeros((2, -(-len(x) // width))), np.zeros((2, width))
     peak = _reply_sums(x, *terms, float32(1 / reply_unit), float32(1 / unit), totals, rows, columns)
     return ReplySums(totals, rows, columns, peak)
 
@@ -62,11 +62,6 @@ def line_sums(x: NDArray[np.floating[Any]], width: int) -> tuple[_Sums, _Sums]:
     rows, columns = np.zeros((5, -(-len(x) // width))), np.zeros((5, width))
     _line_sums(frozen(x, x.dtype.type), rows, columns)
     return rows, columns
-
-
-def positive_lines(matrix: Floats, depth: int) -> tuple[int, int]:
-    """Count the columns, and the rows, whose first ``depth`` values are all positive."""
-    return _positive_lines(frozen(matrix, float32), depth)
 
 
 def change_sums(x: Floats, before: Floats) -> tuple[float, float]:
@@ -101,7 +96,7 @@ def _reply_sums(
     width, origin, nothing = columns.shape[1], x[0], full(float32(0))
     low, high, peak = full(origin), full(origin), nothing
     distances = squares = full(0.0)
-    still = sent_zeros = zeros = kept_zeros = grown = full(int32(0))
+    still = zeros = kept_zeros = full(int32(0))
     masses, energies = np.zeros(width + LANES, float32), np.zeros(width + LANES, float32)
     for row in range(rows.shape[1]):
         first = row * width
@@ -112,12 +107,10 @@ def _reply_sums(
                 count = length - i
                 values = load(x, first + i, count)
                 update = values * share - convert(load(base, first + i, count), float32) * step
-                sent, size = abs(values - update), abs(update)
+                size = abs(update)
                 if mask_bits(min(size, abs(values)) == 0):  # In most updates this is rare.
                     still, zeros = _counted(still, size == 0), _counted(zeros, values == 0)
                     kept_zeros = _counted(kept_zeros, (values == 0) & (size == 0))
-                sent_zeros = _counted(sent_zeros, sent == 0)
-                grown = _counted(grown, (abs(values) > sent) & (sent != 0))
                 if count < LANES:
                     values = where(first_lanes(count), values, origin)
                 low, high, peak = min(low, values), max(high, values), max(peak, size)
@@ -130,7 +123,7 @@ def _reply_sums(
             squares += convert(square, float64)
             rows[0, row] += total(mass)
             rows[1, row] += total(energy)
-        for k in range(4, 8):  # The lanes past the end were counted as zeros.
+        for k in range(4, 7):  # The lanes past the end were counted as zeros.
             totals[k] -= -length % LANES
         if row % 256 == 255 or row + 1 == rows.shape[1]:  # Before float32 loses the small ones.
             for i in range(width):
@@ -139,7 +132,7 @@ def _reply_sums(
                 masses[i] = energies[i] = 0
     totals[0], totals[1] = smallest(low), largest(high)
     totals[2], totals[3] = total(distances), total(squares)
-    for k, counts in enumerate((still, sent_zeros, zeros, kept_zeros, grown)):
+    for k, counts in enumerate((still, zeros, kept_zeros)):
         totals[4 + k] += total(convert(counts, int64))
     return float(largest(peak))
 
@@ -173,21 +166,6 @@ def _line_sums(x: Any, rows: Any, columns: Any) -> None:
             squares[i] += value * value
     for i in range(width):
         columns[0, i], columns[4, i] = non_zeros[i], positives[i]
-
-
-@compiled
-def _positive_lines(matrix: Any, depth: int) -> tuple[int, int]:
-    height, width = matrix.shape
-    columns, rows = np.ones(width, np.bool_), 0
-    for row in range(min(depth, height)):
-        for i in range(width):
-            columns[i] &= matrix[row, i] > 0
-    for row in range(height):
-        is_positive = True
-        for i in range(min(depth, width)):
-            is_positive &= matrix[row, i] > 0
-        rows += is_positive
-    return columns.sum(), rows
 
 
 @compiled

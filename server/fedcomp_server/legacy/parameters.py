@@ -9,8 +9,8 @@ from flwr.app import Array, ArrayRecord
 from flwr.common import Parameters
 
 from fedcomp._flower.lazy import NUMPY
-from fedcomp._sync.messages import LazyTensor
-from fedcomp._sync.opaque import Opaque, is_opaque
+from fedcomp._uplink.reply import LazyTensor
+from fedcomp._wire.labels import Opaque, is_opaque, own_values
 
 
 def to_record(parameters: Parameters) -> ArrayRecord:
@@ -20,14 +20,14 @@ def to_record(parameters: Parameters) -> ArrayRecord:
 
 def lazy_parameters(tensors: Mapping[str, LazyTensor]) -> Parameters:
     types = (Opaque.read(n, x.tensor_spec).stype for n, x in tensors.items() if is_opaque(n))
-    items = (x.decode().tobytes() if is_opaque(name) else x for name, x in tensors.items())
+    items = (x.decode().tobytes() if is_opaque(name) else (name, x) for name, x in tensors.items())
     return Parameters(cast(list[bytes], _LazyBytes(items)), next(types, NUMPY))
 
 
 class _LazyBytes(UserList[bytes]):
     """A list of serialised tensors. Reading one decodes it; only a change makes it keep them."""
 
-    def __init__(self, items: Iterable[LazyTensor | bytes]) -> None:
+    def __init__(self, items: Iterable[tuple[str, LazyTensor] | bytes]) -> None:
         self._items = list(items)
 
     @functools.cached_property
@@ -52,5 +52,5 @@ class _LazyBytes(UserList[bytes]):
         return list(self)
 
 
-def _serialised(item: LazyTensor | bytes) -> bytes:
-    return Array(item.decode()).data if isinstance(item, LazyTensor) else item
+def _serialised(item: tuple[str, LazyTensor] | bytes) -> bytes:
+    return Array(own_values(item[0], item[1].decode())).data if isinstance(item, tuple) else item

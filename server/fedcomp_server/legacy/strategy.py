@@ -6,13 +6,13 @@ from flwr.common import Parameters
 from flwr.server import ClientManager
 from flwr.server.strategy import Strategy
 
-from fedcomp._sync import log
-from fedcomp._sync.config import Config
-from fedcomp._sync.messages import Task
+from fedcomp import _log as log
+from fedcomp._session.config import Config
+from fedcomp._session.messages import Task
 from fedcomp_server.callers import calling_strategies
 from fedcomp_server.metrics import IN_TRAINING, ON_CLIENTS, ON_SERVER
-from fedcomp_server.requirements import is_private, layers
 from fedcomp_server.run import Run
+from fedcomp_server.traits import held_strategies, traits_of
 
 from .batch import LegacyBatch
 from .transport import Failures, Orders
@@ -25,8 +25,7 @@ class LegacyMethods(Strategy):
     _config: Config
 
     def _restart(self) -> None:
-        self._run = Run(self._config)
-        self._run.session.adopts = True
+        self._run = Run(self._config.meeting(traits_of(self._inner)))
         self._batches: dict[Task, LegacyBatch] = {}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Any:
@@ -54,7 +53,7 @@ class LegacyMethods(Strategy):
         unpacked = self._unpack(Task.TRAIN, server_round, results, failures)
         outcome = self._inner.aggregate_fit(server_round, *unpacked)
         self._run.metrics.note(IN_TRAINING, server_round, outcome[1])
-        return outcome[0] and self._run.adopted_parameters(outcome[0]), outcome[1]
+        return outcome
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -81,7 +80,7 @@ class LegacyMethods(Strategy):
     def _pack(self, task: Task, orders: Orders) -> Orders:
         if unfinished := self._batches.pop(task, None):
             unfinished.abandon()
-        self._batches[task] = LegacyBatch(self._run.session, task, orders)
+        self._batches[task] = LegacyBatch(self._run, task, orders)
         return self._batches[task].packed
 
     def _unpack(
@@ -93,8 +92,9 @@ class LegacyMethods(Strategy):
     def _refuse_outer_privacy(self) -> None:
         """A privacy wrapper around this strategy would read results while they are packed."""
         for caller in calling_strategies():
-            if is_private(caller) and any(layer is self for layer in layers(caller)):
-                name = type(caller).__name__
+            name = None if caller is self else traits_of(caller).privacy_wrapper
+            is_outside = name and not self._config.traits.privacy_wrapper
+            if is_outside and any(layer is self for layer in held_strategies(caller)):
                 raise ValueError(
                     f"{name} cannot clip replies that are still compressed. Make "
                     f"CompressedStrategy the outermost: CompressedStrategy({name}(strategy, ...))"

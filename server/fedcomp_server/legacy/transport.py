@@ -13,9 +13,10 @@ from flwr.common import Code, EvaluateIns, EvaluateRes, FitIns, FitRes, Paramete
 from flwr.server.client_proxy import ClientProxy
 
 from fedcomp._flower import records
-from fedcomp._sync.exchange import Exchange
-from fedcomp._sync.messages import Attempt, Done, ErrorReply, Failed, Reply
+from fedcomp._session.exchange import Exchange
+from fedcomp._session.messages import Attempt, Done, ErrorReply, Failed, Reply
 from fedcomp_server import translate
+from fedcomp_server.run import Run
 
 from .parameters import lazy_parameters, to_record
 
@@ -73,7 +74,10 @@ class WatchedProxy:
 class ProxyTransport:
     """For one batch. ``answers`` has what Flower's server got for the first attempts."""
 
-    def __init__(self, answers: dict[Exchange, Answer], timeout: float | None, group: int) -> None:
+    def __init__(
+        self, run: Run, answers: dict[Exchange, Answer], timeout: float | None, group: int
+    ) -> None:
+        self._run = run
         self._answers, self._timeout, self._group = answers, timeout, group
         self._pool = futures.ThreadPoolExecutor(_MOST_THREADS)
         self._calls: dict[Exchange, futures.Future[Any]] = {}
@@ -112,7 +116,7 @@ class ProxyTransport:
                 if outcome.error
                 else RuntimeError(f"fedcomp: {outcome.reason}")
             )
-        for tensors in outcome.records.values():
+        for tensors in self._run.tensors_of(outcome).values():
             outcome.source.parameters = lazy_parameters(tensors)
         return exchange.instruction.source.proxy, outcome.source
 
@@ -126,12 +130,14 @@ def _to_reply(answer: Answer) -> Reply | ErrorReply:
         # Flower's proxy drops the error's code, so only Flower's wording shows a node that is gone.
         reason = str(answer)
         is_gone = "unavailable" in reason.lower() or "Expected one Message" in reason
-        return translate.to_error(reason, not is_gone, not is_gone, answer)
+        return translate.to_error(reason, not is_gone, answer)
     if isinstance(miss := answer.metrics.get(records.MISS_KEY), bytes):
         return Reply(miss=miss, source=answer)
     if not isinstance(answer, FitRes):
         return Reply(source=answer)
     parameters = answer.parameters
     if parameters.tensor_type == records.STYPE and parameters.tensors:
-        return Reply({_REPLY_KEY: parameters.tensors[-1]}, source=answer)
+        return Reply(
+            {_REPLY_KEY: parameters.tensors[-1]}, source=answer, weight=answer.num_examples
+        )
     return Reply(records={_REPLY_KEY: translate.describe(to_record(parameters))}, source=answer)

@@ -6,69 +6,74 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.entropy import Entropy
-from fedcomp._compressors.sketch import Fold, Sketch
-from fedcomp._rate.traffic import Traffic
-from fedcomp._sync.advice import advice
-from fedcomp._sync.diagnosis import TensorRound
-from fedcomp._sync.journal import Steps
-from fedcomp._sync.opaque import own_name
+from fedcomp._compressors.parts.normal_rounding import bits_for
+from fedcomp._compressors.sketch import Sketch
+from fedcomp._control.plan import Treatment
+from fedcomp._telemetry.rounds import Steps, TensorRow
+from fedcomp._traffic import Traffic
+from fedcomp._wire.labels import own_name
 from fedcomp_server.metrics import Metrics
 from fedcomp_server.run import Run
 
 Figures: TypeAlias = dict[str, Any]
 
 _MEANING = (
-    "Noise is the energy that rounding adds to one client's update, over that update's own. It may "
-    "well be above 1, since it averages out over clients and rounds. The undone share is the part "
-    "of the next round's work that goes into undoing it: a few thousandths cost a pretrained model "
-    "almost nothing, and a model trained from scratch bears ten times that. The gap is the "
+    "An exact tensor arrives bit for bit, a fine one to two or three digits, and a lossy one with "
+    "noise that it has earned. Noise is the energy that rounding adds to one client's update, over "
+    "that update's own. It may well be above 1, since it averages out over clients and rounds. The "
+    "undone share is the part of the next round's work that goes into undoing it. The gap is the "
     "distance of the tensor that clients received from the server's, over the size of the server's."
 )
 
 
 def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
-    traffic, journal, given = run.ledger.traffic, run.ledger.journal, Metrics()
-    run.session.take_stock()
-    diagnosis = run.session.diagnosis
+    session, ledger, given = run.session, run.ledger, Metrics()
+    traffic, steps, rows = ledger.traffic, ledger.rounds.steps, ledger.rounds.rows
     for server_round, metrics in more.items():
         given.note("given", server_round, metrics)
     spent = [0, *itertools.accumulate(r.bytes_up + r.bytes_down for r in traffic.rounds)]
     layers = [
-        {"record": record, "name": own_name(name), **dataclasses.asdict(layer)}
-        for record, named in journal.layers.items()
+        {
+            "record": record,
+            "name": own_name(name),
+            **dataclasses.asdict(layer),
+            "treatment": _word(layer.treatment),
+            "is_exact": layer.treatment is Treatment.EXACT,
+        }
+        for record, named in ledger.layers.items()
         for name, layer in named.items()
     ]
     return {
-        "version": 1,
-        "settings": str(run.session.config),
+        "version": 2,
+        "settings": str(session.config),
+        "is_private": ledger.is_private,
         "total": _traffic(traffic),
-        "advice": advice(run.session.config, run.ledger),
-        "server_seconds": sum(run.ledger.seconds.values()),
-        "noise": {"meaning": _MEANING, "warning": diagnosis.warning},
+        "advice": session.remarks.advice(session.config, session.aggregation),
+        "server_seconds": sum(ledger.seconds.values()),
+        "noise": {"meaning": _MEANING, "warning": session.remarks.warning},
         "rounds": [
             {
                 "round": i + 1,
                 **_traffic(tally),
-                "server_seconds": run.ledger.seconds.get(i, 0),
-                "steps": _steps(journal.steps.get(i, {})),
-                "tensors": _tensors(diagnosis.rounds.get(i, {})),
+                "server_seconds": ledger.seconds.get(i, 0),
+                "steps": _steps(steps.get(i, {}), rows.get(i, {})),
+                "tensors": _tensors(rows.get(i, {})),
             }
             for i, tally in enumerate(traffic.rounds)
         ],
         # Node ids are text, because most readers of JSON would round a 64-bit number.
         "clients": [
             {"node": "others" if node is None else str(node), **_traffic(tally)}
-            for node, tally in journal.clients.items()
+            for node, tally in ledger.clients.items()
         ],
         "layers": layers,
         "outside_layers": {
             key: getattr(traffic, key) - sum(layer[key] for layer in layers)
             for key in ("bytes_up", "bytes_down")
         },
-        "recovery_counts": dict(journal.event_counts),
-        "recoveries": [{**event._asdict(), "node": str(event.node)} for event in journal.events],
+        "recovery_counts": dict(ledger.event_counts),
+        "recoveries": [{**event._asdict(), "node": str(event.node)} for event in ledger.events],
         "metrics": [
             {"source": source, "name": name, "points": _points(values, spent)}
             for (source, name), values in (given.series | run.metrics.series).items()
@@ -81,24 +86,43 @@ def _traffic(tally: Traffic) -> Figures:
     return {**counts, "ratio": tally.ratio, "saving": tally.saving}
 
 
-def _steps(by_record: Mapping[str, Steps]) -> list[Figures]:
+def _steps(
+    by_record: Mapping[str, Steps], rows: Mapping[str, Mapping[str, TensorRow]]
+) -> list[Figures]:
+    """Where the preset chose the uplink, name the sketch that has the same noise."""
+    found = []
+    for record, (method, step, largest) in by_record.items():
+        row = rows.get(record, {}).get(largest or "")
+        if not method and row and row.noise:
+            method = Sketch(float(f"{min(max(bits_for(row.noise), 1e-3), 16):.3g}"))
+        bits = method.bits if isinstance(method, Entropy | Sketch) else None
+        uplink = method and str(method)
+        found.append(
+            {"record": record, "uplink": uplink, "uplink_bits": bits, "downlink_step": step}
+        )
+    return found
+
+
+def _tensors(by_record: Mapping[str, Mapping[str, TensorRow]]) -> list[Figures]:
     return [
         {
             "record": record,
-            "uplink": uplink and str(uplink),
-            "uplink_bits": _rate(uplink),
-            "downlink_step": downlink,
+            "name": own_name(name),
+            "treatment": _word(row.download.download),
+            "reason": row.download.words,
+            "reply_treatment": None if row.reply is None else _word(row.reply),
+            "reply_reason": row.upload.words,
+            "noise": row.noise,
+            "undone_share": row.undone_up,
+            "gap": row.gap,
         }
-        for record, (uplink, downlink) in by_record.items()
-    ]
-
-
-def _tensors(by_record: Mapping[str, Mapping[str, TensorRound]]) -> list[Figures]:
-    return [
-        {"record": record, "name": own_name(name), **row._asdict(), "role": row.role.value}
         for record, rows in by_record.items()
         for name, row in rows.items()
     ]
+
+
+def _word(treatment: Treatment) -> str:
+    return treatment.name.lower()
 
 
 def _points(values: Mapping[int, float], spent: list[int]) -> list[Figures]:
@@ -110,9 +134,3 @@ def _points(values: Mapping[int, float], spent: list[int]) -> list[Figures]:
         }
         for server_round, value in sorted(values.items())
     ]
-
-
-def _rate(uplink: Compressor | None) -> float | None:
-    if isinstance(uplink, Fold):
-        return 1 / uplink.times
-    return uplink.bits if isinstance(uplink, Entropy | Sketch) else None

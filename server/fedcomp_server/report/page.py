@@ -43,16 +43,14 @@ def _summary(figures: Figures) -> Iterator[str]:
 
 
 def _noise(figures: Figures) -> Iterator[str]:
-    yield "<h2>What compression cost each tensor</h2>"
+    yield "<h2>How each tensor travelled, and why</h2>"
     rows = [{"round": r["round"], **row} for r in figures["rounds"] for row in r["tensors"]]
     if not rows:
         yield markup.paragraph("No compressed tensor has been trained.")
         return
     yield markup.paragraph(figures["noise"]["meaning"])
     if all(row["noise"] is None for row in rows):
-        yield markup.paragraph(
-            "Replies are not measured when they are lossless, private or masked."
-        )
+        yield markup.paragraph("Replies are not shown when they are private or masked.")
     drawn = []
     for key, colour, title in ("undone_share", UP, "undone share"), ("gap", DOWN, "gap"):
         worst: dict[int, float] = {}
@@ -69,12 +67,15 @@ def _noise(figures: Figures) -> Iterator[str]:
         (
             row["round"],
             f"{row['record']}: {row['name']}" if has_many else row["name"],
-            row["role"],
+            row["treatment"],
+            row["reply_treatment"] or "\N{EN DASH}",
+            "; up, ".join(dict.fromkeys([row["reason"], row["reply_reason"]])),
             *(_real(row[key], 2) for key in ("noise", "undone_share", "gap")),
         )
         for row in rows
     ]
-    yield markup.table("><<>>>", ("Round", "Tensor", "Role", "Noise", "Undone share", "Gap"), cells)
+    heads = "Round", "Tensor", "Down", "Up", "Why", "Noise", "Undone share", "Gap"
+    yield markup.table("><<<<>>>", heads, cells)
 
 
 def _metrics(figures: Figures) -> Iterator[str]:
@@ -137,6 +138,11 @@ def _rounds(figures: Figures) -> Iterator[str]:
 
 
 def _layers(figures: Figures) -> Iterator[str]:
+    if figures["is_private"]:
+        yield markup.paragraph(
+            "Under differential privacy, bytes are not shown by layer or client."
+        )
+        return
     yield "<h2>Layers, dearest first</h2>"
     layers, total = figures["layers"], max(_moved(figures["total"]), 1)
     has_many = len({layer["record"] for layer in layers}) > 1
@@ -158,6 +164,8 @@ def _layers(figures: Figures) -> Iterator[str]:
 
 
 def _clients(figures: Figures) -> Iterator[str]:
+    if figures["is_private"]:
+        return
     yield "<h2>Clients, dearest first</h2>"
     clients = sorted(figures["clients"], key=_moved, reverse=True)
     yield markup.table(

@@ -1,7 +1,6 @@
 """The Grid that Flower's SecAgg+ workflow talks to when its vectors are compressed."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from flwr.app import ConfigRecord, Error, Message, MessageType
@@ -10,146 +9,153 @@ from flwr.common.constant import ErrorCode
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 from flwr.serverapp import Grid
 
+from fedcomp import _log as log
 from fedcomp._arrays.tensors import TensorSpec, npy_bytes
+from fedcomp._downlink.publication import Publication
 from fedcomp._flower import records
-from fedcomp._flower.secagg import PLAN_KEY, READS_KEY, WEIGHT_KEY, deflated, inflated, weight_in
+from fedcomp._flower.secagg import (
+    BOTH_MODS,
+    PLAN_KEY,
+    PROTOCOL_KEY,
+    WEIGHT_KEY,
+    deflated,
+    inflated,
+    weight_in,
+)
 from fedcomp._formatting import printable
-from fedcomp._sync import log
-from fedcomp._sync.broadcast import Broadcast
-from fedcomp._sync.exchange import Exchange
-from fedcomp._sync.secagg.plan import Plan, read_masked, write_plan
-from fedcomp._wire.envelope import packed_length
-from fedcomp._wire.versions import FIRST_VERSION, VERSION
+from fedcomp._secagg.forecast import Forecast
+from fedcomp._secagg.plan import Plan, read_masked, write_plan
+from fedcomp._session.exchange import Exchange
+from fedcomp._session.nodes import Nodes
+from fedcomp._wire.envelope import PROTOCOL_VERSION, packed_length
 from fedcomp_server.grid import CompressedGrid
 from fedcomp_server.run import Run
 
-
-@dataclass
-class Round:
-    """What the workflow's strategy and its Grid both need to know.
-
-    ``settle`` gives the final plan, once it is known whether every client can fold.
-    """
-
-    plan: Plan
-    received: Mapping[int, int | None]
-    settle: Callable[[bool], Plan]
-    broadcast: Broadcast | None = None
+_NEEDS_OUR_MOD = "it needs fedcomp.secure_mod, of the server's release, in place of secaggplus_mod"
 
 
 class SecureGrid(CompressedGrid):
-    """Sends the model as any CompressedGrid does, and widens masked replies for the workflow."""
+    """Sends the model as any CompressedGrid does, and widens masked replies for the workflow.
 
-    round: Round
+    ``plan`` and ``publication`` are those of the latest round whose vectors were collected.
+    """
 
-    def __init__(self, grid: Grid, run: Run) -> None:
-        self._attach(grid, run)
-        self._newer: set[int] = set()  # This round's nodes that read more than the first format.
+    plan: Plan
+    publication: Publication
+
+    def __init__(self, grid: Grid, run: Run, forecast: Forecast) -> None:
+        self._attach(grid, run, sends_whole_rounds=True)
+        self._forecast, self._nodes = forecast, Nodes()
+        self._is_on = run.session.config.preset != "off"
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         messages = list(messages)
-        config = messages[0].content.config_records.get(RECORD_KEY_CONFIGS) if messages else None
-        if config is None:
+        if not (stage := _stage_of(messages)):
             return super().send_and_receive(messages, timeout=timeout)
-        is_on = self._run.session.config.preset != "off"
-        if config[Key.STAGE] == Stage.SETUP:
+        if stage == Stage.SETUP:
             self._run.session.start_round()
-            self._newer.clear()
-        self._count("plain_down", messages)
-        for message in messages if is_on else ():
-            self._pack(message)
-        if config[Key.STAGE] != Stage.COLLECT_MASKED_VECTORS:
-            self._count("bytes_down", messages)
-            found = self._count("bytes_up", self._grid.send_and_receive(messages, timeout=timeout))
-            asked = {message.metadata.dst_node_id: message for message in messages}
-            unpacked = (self._unpacked(x, asked[x.metadata.src_node_id]) for x in found)
-            return self._count("plain_up", unpacked)
-        if is_on:
-            self._attach_plan(messages)
-        self._count("bytes_down", messages)
-        replies = self._exchange(messages, timeout)
-        self._count("plain_up", self._count("bytes_up", replies.values()))
+        self._count("plain_down", messages, messages)
+        for message in messages if self._is_on else ():
+            config = message.content.config_records[RECORD_KEY_CONFIGS]
+            if stage == Stage.SETUP:
+                config[PROTOCOL_KEY] = PROTOCOL_VERSION
+            else:
+                message.content[RECORD_KEY_CONFIGS] = deflated(config)
+        if stage == Stage.COLLECT_MASKED_VECTORS:
+            return self._collect(messages, timeout)
+        self._count("bytes_down", messages, messages)
+        replies = list(self._grid.send_and_receive(messages, timeout=timeout))
+        # The SuperLink answers for a node that is offline, so a reply's source says nothing.
+        by_node = {message.metadata.dst_node_id: message for message in messages}
+        errors = [reply for reply in replies if reply.has_error()]
+        if any(BOTH_MODS in (reply.error.reason or "") for reply in errors):
+            raise ValueError(BOTH_MODS)
+        replies = [reply for reply in replies if reply.has_content()]
+        asked = [by_node[reply.metadata.src_node_id] for reply in replies]
+        self._count("bytes_up", replies, asked)
+        if self._is_on:
+            replies = [self._unpacked(*pair, stage) for pair in zip(replies, asked, strict=True)]
+        self._count("plain_up", replies, asked)
+        return [*replies, *errors]
+
+    def note_summed(self, nodes: Iterable[int]) -> None:
+        """Record that these nodes' contributions are in the latest sum."""
+        for node in nodes:
+            self._nodes.seen(node).received[PLAN_KEY] = self.plan.round
+
+    def _collect(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        replies, ledger = self._exchange(messages, timeout), self._run.ledger
+        self._count("bytes_down", messages, messages)
+        for amount in "bytes_up", "plain_up":
+            self._count(amount, replies.values(), [e.instruction.source for e in replies])
         for exchange, reply in replies.items():
-            if is_on and reply.has_content():
+            if self._is_on and reply.has_content():
                 replies[exchange] = self._widened(exchange, reply)
             if replies[exchange].has_content():
-                values = sum(
-                    record.float32_bytes for record in exchange.instruction.records.values()
-                )
-                self._run.ledger.add(
-                    exchange.round_index, exchange.instruction.node, float32_up=values
-                )
+                values = sum(x.float32_bytes for x in exchange.instruction.records.values())
+                ledger.add(exchange.round_index, exchange.instruction.node, float32_up=values)
         return list(replies.values())
 
-    def _start(self, messages: list[Message]) -> list[Exchange]:
-        exchanges, key = super()._start(messages), records.LEGACY_KEYS[MessageType.TRAIN]
-        for exchange in exchanges:
-            if key in exchange.broadcasts:
-                self.round.broadcast = exchange.broadcasts[key]
-        return exchanges
+    def _before_sending(self, exchanges: Sequence[Exchange]) -> None:
+        """The plan follows the controller's, which comes with the model's publication."""
+        messages: list[Message] = [exchange.instruction.source for exchange in exchanges]
+        if not self._is_on or _stage_of(messages) != Stage.COLLECT_MASKED_VECTORS:
+            return
+        self.publication = (
+            exchanges[0].broadcasts[records.LEGACY_KEYS[MessageType.TRAIN]].publication
+        )
+        self.plan = self._forecast.plan(self.publication.exact, self.publication.plan)
+        for message in messages:
+            received = self._nodes.seen(message.metadata.dst_node_id).received.get(PLAN_KEY)
+            message.content[PLAN_KEY] = ConfigRecord({PLAN_KEY: write_plan(self.plan, received)})
 
     def _log_round(self) -> None:
         """A round has four batches or more, so its line is logged when the next round starts."""
 
-    def _pack(self, message: Message) -> None:
-        """Each round's setup asks which nodes are newer, so any may be rolled back."""
-        config = message.content.config_records[RECORD_KEY_CONFIGS]
-        if config[Key.STAGE] == Stage.SETUP:
-            config[READS_KEY] = VERSION
-        elif message.metadata.dst_node_id in self._newer:
-            message.content[RECORD_KEY_CONFIGS] = deflated(config)
-
-    def _unpacked(self, reply: Message, asked: Message) -> Message:
-        configs = reply.content.config_records if reply.has_content() else {}
-        if RECORD_KEY_CONFIGS not in configs:
-            return reply
-        node, reads = reply.metadata.src_node_id, configs[RECORD_KEY_CONFIGS].pop(READS_KEY, None)
-        if isinstance(reads, int) and reads > FIRST_VERSION:
-            self._newer.add(node)
-            self._run.session.note_format(node, reads)
+    def _unpacked(self, reply: Message, asked: Message, stage: object) -> Message:
+        configs = reply.content.config_records
         try:
-            configs[RECORD_KEY_CONFIGS] = inflated(configs[RECORD_KEY_CONFIGS])
+            config = configs.get(RECORD_KEY_CONFIGS, ConfigRecord())
+            if stage == Stage.SETUP and config.pop(PROTOCOL_KEY, None) != PROTOCOL_VERSION:
+                raise ValueError(_NEEDS_OUR_MOD)
+            configs[RECORD_KEY_CONFIGS] = inflated(config)
         except ValueError as error:
+            node = asked.metadata.dst_node_id
             log.warn(reason := printable(f"the reply of node {node} was dropped: {error}"))
             return Message(Error(ErrorCode.UNKNOWN, reason), reply_to=asked)
         return reply
 
-    def _attach_plan(self, messages: list[Message]) -> None:
-        nodes = [message.metadata.dst_node_id for message in messages]
-        self.round.plan = self.round.settle(self._newer.issuperset(nodes))
-        for node, message in zip(nodes, messages, strict=True):
-            plan = write_plan(self.round.plan, self.round.received[node])
-            message.content[PLAN_KEY] = ConfigRecord({PLAN_KEY: plan})
-
-    def _count(self, amount: str, messages: Iterable[Message]) -> list[Message]:
+    def _count(self, amount: str, messages: Iterable[Message], asked: Iterable[Message]) -> None:
         """Keys, shares and masked vectors all travel in configs."""
-        messages = list(messages)
-        for message in filter(Message.has_content, messages):
-            meta, configs = message.metadata, message.content.config_records
-            node = meta.dst_node_id if amount.endswith("down") else meta.src_node_id
+        ledger = self._run.ledger
+        for message, original in zip(messages, asked, strict=True):
+            configs = message.content.config_records if message.has_content() else {}
             keys = configs.keys() & {RECORD_KEY_CONFIGS, PLAN_KEY}
             size = sum(packed_length(dict(configs[key])) for key in keys)
-            self._run.ledger.add(self._run.ledger.round_index, node, **{amount: size})
-        return messages
+            ledger.add(ledger.round_index, original.metadata.dst_node_id, **{amount: size})
 
     def _widened(self, exchange: Exchange, reply: Message) -> Message:
         """A refused reply is a dropout to the workflow, which then removes that client's masks."""
-        node, plan = exchange.instruction.node, self.round.plan
+        node = exchange.instruction.node
         config = reply.content.config_records.get(RECORD_KEY_CONFIGS, ConfigRecord())
         try:
             if not isinstance(data := config.get(Key.MASKED_PARAMETERS), bytes):
-                raise ValueError("it needs fedcomp.secure_mod in place of secaggplus_mod")
+                raise ValueError(_NEEDS_OUR_MOD)
             weight_in(reply.content.metric_records.get(WEIGHT_KEY))
-            vectors = read_masked(data, plan)
+            vectors = read_masked(data, self.plan)
         except ValueError as error:
             failed = exchange.refuse(f"the reply of node {node} was dropped: {error}")
             return self._transport.deliver(exchange, failed)
         config[Key.MASKED_PARAMETERS] = list(map(ndarray_to_bytes, vectors))
         # Stock SecAgg+ would have sent its weight and every value as int64, in place of this.
-        stock = sum(
-            npy_bytes(TensorSpec(np.dtype(np.int64), (n,))) for n in (1, *plan.sizes.values())
-        )
+        sizes = 1, *self.plan.sizes.values()
+        stock = sum(npy_bytes(TensorSpec(np.dtype(np.int64), (size,))) for size in sizes)
         self._run.ledger.add(exchange.round_index, node, plain_up=stock - len(data))
         return reply
+
+
+def _stage_of(messages: Sequence[Message]) -> object:
+    config = messages[0].content.config_records.get(RECORD_KEY_CONFIGS) if messages else None
+    return config and config[Key.STAGE]

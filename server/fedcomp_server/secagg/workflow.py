@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -12,22 +11,23 @@ from flwr.server import ClientManager, LegacyContext
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import Grid
 
+from fedcomp import _log as log
 from fedcomp._compressors.base import RAW, Compressor
+from fedcomp._control.traits import StrategyTraits
 from fedcomp._flower import records
-from fedcomp._rate.traffic import RunTraffic
-from fedcomp._sync import log
-from fedcomp._sync.config import Config, Requirements
-from fedcomp._sync.nodes import Nodes
-from fedcomp._sync.secagg.forecast import Forecast
-from fedcomp._sync.secagg.plan import MODULUS_BITS, summable
-from fedcomp._sync.secagg.vectors import combine
-from fedcomp_server import requirements
+from fedcomp._secagg.forecast import Forecast
+from fedcomp._secagg.plan import MODULUS_BITS, limb_bits, summable
+from fedcomp._secagg.vectors import combine
+from fedcomp._session.config import Config
+from fedcomp._traffic import RunTraffic
+from fedcomp._wire.labels import own_values
 from fedcomp_server.legacy.parameters import to_record
 from fedcomp_server.legacy.transport import Failures, Orders
 from fedcomp_server.run import Run
 from fedcomp_server.strategy import CompressedStrategy
+from fedcomp_server.traits import held_strategies, traits_of
 
-from .grid import Round, SecureGrid
+from .grid import SecureGrid
 
 
 class CompressedSecAgg:
@@ -74,7 +74,7 @@ class CompressedSecAgg:
             )
         self._workflow = workflow
         self._config = Config.build(
-            Requirements(secure_sum=True),
+            StrategyTraits(secure_sum=True),
             preset=preset,
             uplink=uplink,
             downlink=downlink,
@@ -99,35 +99,35 @@ class CompressedSecAgg:
 
     def __call__(self, grid: Grid, context: Context) -> None:
         """Run the workflow, with a ``LegacyContext``."""
-        for layer in requirements.layers(getattr(context, "strategy", None)):
-            if isinstance(layer, CompressedStrategy):
-                raise ValueError("CompressedSecAgg does the compressing: leave the strategy bare")
-            if requirements.is_private(layer) and self._config.preset != "off":
-                raise ValueError(
-                    "rounding and selection lengthen clipped updates, which voids the guarantee of "
-                    f"{type(layer).__name__}. To compress only the downlink, use a CompressedGrid"
-                )
-        self._run = Run(self._config)
-        proxy, workflow = SecureGrid(grid, self._run), copy.copy(self._workflow)
+        strategy = getattr(context, "strategy", None)
+        traits = traits_of(strategy, secure_sum=True)
+        if any(isinstance(layer, CompressedStrategy) for layer in held_strategies(strategy)):
+            raise ValueError("CompressedSecAgg does the compressing: leave the strategy bare")
+        if traits.privacy_wrapper and self._config.preset != "off":
+            raise ValueError(
+                "rounding and selection lengthen clipped updates, which voids the guarantee of "
+                f"{traits.privacy_wrapper}. To compress only the downlink, use a CompressedGrid"
+            )
+        self._run, workflow = Run(self._config.meeting(traits)), copy.copy(self._workflow)
         stock = cast(SecAggPlusWorkflow, workflow.fit_workflow)
+        forecast = Forecast(self._config.seed, stock.clipping_range, stock.max_weight)
+        proxy = SecureGrid(grid, self._run, forecast)
         if self._config.preset != "off":
-            workflow.fit_workflow = _Fit(stock, proxy, self._run)
+            workflow.fit_workflow = _Fit(stock, proxy, forecast)
         log.info(f"compressing SecAgg+ with {self._config}")
         try:
             workflow(proxy, context)
         finally:
             self._run.ledger.log_round()
-        self._run.session.check_exact()
+        self._run.session.finish()
         self._run.metrics.note_history(cast(LegacyContext, context).history)
 
 
 class _Fit:
     """A fit workflow that runs Flower's, and stands in for the strategy while it does."""
 
-    def __init__(self, stock: SecAggPlusWorkflow, grid: SecureGrid, run: Run) -> None:
-        self._run, run.session.adopts = run, True
-        self._flower, self._grid, self._nodes = copy.copy(stock), grid, Nodes()
-        self._forecast = Forecast(run.session.config, stock.clipping_range, stock.max_weight)
+    def __init__(self, stock: SecAggPlusWorkflow, grid: SecureGrid, forecast: Forecast) -> None:
+        self._flower, self._grid, self._forecast = copy.copy(stock), grid, forecast
 
     def __call__(self, grid: Grid, context: Context) -> None:
         inner = cast(LegacyContext, copy.copy(context))
@@ -143,32 +143,22 @@ class _Fit:
         model = records.to_arrays(to_record(orders[0][1].parameters))
         if model is None or any(ins.parameters != orders[0][1].parameters for _, ins in orders):
             raise ValueError("CompressedSecAgg needs one model of numeric arrays for all clients")
-        plan = self._forecast.plan(model, len(orders))
-        nodes = {proxy.node_id: self._nodes.seen(proxy.node_id) for proxy, _ in orders}
-        received = {id_: node.received.get("") for id_, node in nodes.items()}
-        self._grid.round = Round(plan, received, partial(self._forecast.folds.settle, plan, model))
+        self._forecast.begin(len(orders))
         # With a step and a largest weight of 1, Flower's quantiser passes integers unchanged.
-        self._flower.quantization_range = 1 << plan.limb
+        self._flower.quantization_range = 1 << limb_bits(len(orders))
         self._flower.clipping_range = self._flower.quantization_range / 2
         self._flower.max_weight, self._flower.modulus_range = 1.0, 1 << MODULUS_BITS
         return orders
 
     def aggregate_fit(self, server_round: int, results: Orders, failures: Failures) -> Any:
         """Each result holds Flower's mean of the integers, and must get the mean model."""
-        plan, broadcast = self._grid.round.plan, self._grid.round.broadcast
-        assert broadcast
-        published, lineage = broadcast.publication, broadcast.lineage
-        means = parameters_to_ndarrays(results[0][1].parameters)
+        plan, means = self._grid.plan, parameters_to_ndarrays(results[0][1].parameters)
         sums = [np.rint(len(results) * mean).astype(np.int64) for mean in means]
         weights = [result.num_examples for _, result in results]
-        sent = {name: published.version[name].values() for name in plan.fine}
-        model, norms = combine(plan, sums, sum(weights), published.exact, sent)
-        lineage.note_upload(broadcast.round_index, published)
+        model, norms = combine(plan, sums, sum(weights), self._grid.publication)
         self._forecast.learn(plan, norms, weights)
-        self._forecast.measure(plan, model, norms, lineage, published)
-        parameters = ndarrays_to_parameters(list(model.values()))
-        for proxy, result in results:
-            self._nodes.seen(proxy.node_id).received[""] = plan.round
+        self._grid.note_summed(proxy.node_id for proxy, _ in results)
+        parameters = ndarrays_to_parameters([own_values(*item) for item in model.items()])
+        for _, result in results:
             result.parameters = parameters
-        aggregate, metrics = self._strategy.aggregate_fit(server_round, results, failures)
-        return aggregate and self._run.adopted_parameters(aggregate), metrics
+        return self._strategy.aggregate_fit(server_round, results, failures)

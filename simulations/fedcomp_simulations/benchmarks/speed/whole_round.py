@@ -2,12 +2,11 @@
 
 import contextlib
 import logging
-import math
 import statistics
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
@@ -15,9 +14,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
-from fedcomp._compressors.parts.normal_rounding import noise_at
-from fedcomp._rate.controller import RatePlan
-from fedcomp._sync.config import Config
+from fedcomp._control.plan import Setting
+from fedcomp._session.config import Config
 from fedcomp.testing import Federation
 from fedcomp.testing._flower_internals import Objects, deflate, inflate
 from fedcomp_kernels import parallel
@@ -123,13 +121,13 @@ def steady_round(client: SyntheticClient, clients: int, *, compressed: bool) -> 
 class _FixedRates(Config):
     """The default preset, held to the rates of real training. Random updates would be cheaper."""
 
-    def override(self, plan: RatePlan) -> RatePlan:
-        limits = {
-            name: found._replace(error=math.inf, harmless=0, undone=1)
-            for name, found in (plan.downlink.tensors or {}).items()
-        }
-        downlink = replace(plan.downlink, bits=_DOWNLINK_BITS, tensors=limits)
-        return replace(plan, downlink=downlink, noise=noise_at(UPLINK_BITS), noise_limits={})
+    @property
+    def fixed_uplink(self) -> Setting:
+        return UPLINK_BITS
+
+    @property
+    def fixed_downlink(self) -> Setting:
+        return _DOWNLINK_BITS
 
 
 class _AtFixedRates(fedcomp.CompressedStrategy):

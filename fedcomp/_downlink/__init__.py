@@ -1,0 +1,1 @@
+"""Server to clients: published versions of a model, and the routes between them."""

@@ -1,0 +1,91 @@
+"""Turns a sequence of exact models into versions that clients can follow without drift."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fedcomp._arrays import tensors
+from fedcomp._arrays.tensors import Array
+from fedcomp._compressors.base import Compressor
+from fedcomp._control.plan import RoundPlan
+from fedcomp._lattice.tensor import digest_of, layout_of
+from fedcomp_kernels import parallel
+
+from .changes import FromPretrained
+from .checkpoints import WORTH_ASKING, name_of
+from .gaps import close_gaps
+from .history import History, Revision
+from .publication import Publication
+from .rounding import Rounded, rounded
+
+# History may take as much memory as the model, or this much if that is more.
+_LEAST_HISTORY = 2**24
+
+
+class Publisher:
+    """Owns one model's versions. ``last`` is the latest."""
+
+    def __init__(self, seed: int = 0, least_history: int = _LEAST_HISTORY) -> None:
+        self.last: Publication | None = None
+        self._seed, self._history, self._least_history = seed, History(), least_history
+        # The first model, while clients may have it too.
+        self._origin: dict[str, FromPretrained] = {}
+
+    def publish(
+        self, model: Mapping[str, Array], plan: RoundPlan, ties: Mapping[str, str]
+    ) -> Publication:
+        """The model's arrays must not change afterwards. ``ties`` maps repeats to their first."""
+        last, size = self.last, sum(x.size for x in model.values())
+        held = last.version if last else {}
+        distinct = {name: x for name, x in model.items() if name not in ties}
+        found: dict[str, Rounded] = {}
+        if isinstance(compressor := plan.conditions.downlink, Compressor):
+            found = close_gaps(distinct, plan, held, compressor, self._seed)
+
+        def advance(name: str) -> Rounded:
+            new = rounded(model[name], plan.tensors[name], plan.fine_bits, held.get(name))
+            new.tensor.digest  # noqa: B018  It is cached, and quickest here, in a thread.
+            return new
+
+        rest = [name for name in distinct if name not in found]
+        found |= zip(rest, parallel.each(advance, rest, size), strict=True)
+        for name, first in ties.items():
+            was_tied = name in held and held[name] is held.get(first)
+            found[name] = found[first] if was_tied else Rounded(found[first].tensor, [None])
+        version = {name: found[name].tensor for name in model}
+        changes = {name: new.changes for name, new in found.items() if new.changes}
+        revision = Revision(digest_of(version), layout_of(version), changes)
+        budget = max(self._least_history, sum(x.nbytes for x in model.values()))
+        coded = last.coded_whole if last else {}
+        if not last:
+            self._remember_origin(distinct)
+        self._seed += 1
+        self.last = Publication(
+            model,
+            plan,
+            version,
+            revision,
+            self._history,
+            self._history.append(revision, budget),
+            self._origin,
+            {t.digest: coded[t.digest] for t in version.values() if t.digest in coded},
+        )
+        return self.last
+
+    def fork(self) -> "Publisher":
+        """Return another that starts from the last version, so that its clients get differences."""
+        other = Publisher(self._seed, least_history=0)
+        if self.last:
+            history = other._history
+            number = history.append(replace(self.last.revision, changes={}), 0)
+            other.last = replace(self.last, history=history, number=number, _recalled={})
+            other._origin = self._origin
+        return other
+
+    def forget_origin(self) -> None:
+        """Free the first model, and stop asking new clients whether they have it."""
+        self._origin.clear()
+
+    def _remember_origin(self, model: Mapping[str, Array]) -> None:
+        floats = {name: x for name, x in model.items() if x.size > 1 and tensors.can_round(x)}
+        if sum(x.size for x in floats.values()) >= WORTH_ASKING:
+            self._origin.update({n: FromPretrained(name_of(x), x) for n, x in floats.items()})

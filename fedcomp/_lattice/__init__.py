@@ -1,0 +1,1 @@
+"""Tensors as integers on a lattice. The lattices that ``auto`` writes are a stored format."""

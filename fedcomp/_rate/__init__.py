@@ -1,1 +1,0 @@
-"""Rate control: from what a round showed to how finely the next is sent."""

@@ -1,1 +1,0 @@
-"""Keeps clients in step with the server's model: downloads and uploads, without Flower."""

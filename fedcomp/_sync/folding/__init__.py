@@ -1,1 +1,0 @@
-"""Both directions folded alike, with the server adopting the model that clients decode."""

@@ -1,1 +1,0 @@
-"""Clients to server: a reply as its difference from the version that was sent."""

@@ -1,0 +1,1 @@
+"""A run's ledger, and what is said of it."""

@@ -1,0 +1,100 @@
+"""What the treatments share: a tensor's field, and how it becomes the values that a strategy gets.
+
+A field is ``[treatment, base, part, ...]``, or empty for a tensor that came back as it was sent.
+"""
+
+import enum
+import math
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from fedcomp._arrays import backend, tensors
+from fedcomp._arrays.tensors import Array, Tensor
+from fedcomp._lattice.lattices import Range
+from fedcomp._wire.fields import Norm
+from fedcomp._wire.integers import read_positions, write_sparse
+
+UNCHANGED: list[Any] = []
+
+
+class Base(enum.IntEnum):
+    """What a decoded change is added to. An entry that did not change keeps the server's value."""
+
+    NONE = 0  # The values stand by themselves.
+    SENT = 1  # What the client was sent. It computed the tensor afresh.
+    SERVER = 2  # The server's exact tensor, so that the download's rounding does not build up.
+
+
+class UploadBody(msgspec.Struct, array_like=True):
+    """One record of a reply.
+
+    Attributes
+    ----------
+    base
+        The digest of the version that it was trained from, or None if it has no counterpart.
+    noises
+        For the report, a byte for each lossy tensor: its noise over its energy.
+    needed_norm
+        Under a max-norm uplink, the norm that would have clipped nothing.
+    is_within_norm
+        The client's word that its update was within the terms' clipping norm.
+    """
+
+    base: bytes | None
+    layout: list[Any] | None
+    specs: list[str]
+    tensors: list[Any]
+    noises: bytes = b""
+    needed_norm: Norm | None = None
+    is_within_norm: bool = False
+
+
+class Change(NamedTuple):
+    """A decoded tensor, before it has a base.
+
+    Attributes
+    ----------
+    update
+        Flat, float32 or float64, and zero wherever the client changed nothing.
+    within
+        The range of the client's true reply, to which each changed entry is clipped.
+    positions, values
+        Entries that take these values whatever the base, such as the zeros of a pruned weight.
+    """
+
+    update: Array
+    within: Range = None
+    positions: Array | None = None
+    values: Array | float = 0
+
+    def onto(self, base: Array | None, server: Array | None = None) -> Array:
+        """Return the flat values. With a ``server`` tensor, unchanged entries are taken from it."""
+        start = np.zeros_like(self.update) if base is None else tensors.widen(base).reshape(-1)
+        values = backend.cpu().add_within(start, self.update, *self.within or (-math.inf, math.inf))
+        if server is not None:
+            values = np.where(self.update == 0, tensors.widen(server).reshape(-1), values)
+        if self.positions is not None:
+            values[self.positions] = np.clip(self.values, *self.within or (-math.inf, math.inf))
+        return values
+
+
+def write_where(flags: Tensor) -> Any:
+    """Return the coded positions of the true entries, or None if there are none."""
+    flat = flags.reshape(-1)
+    where = np.flatnonzero(flat) if tensors.on_host(flat) else tensors.to_host(flat.nonzero()[:, 0])
+    return write_sparse(where, None, len(flat)) if len(where) else None
+
+
+def read_where(coded: object, size: int) -> Array | None:
+    return None if coded is None else read_positions(coded, size)
+
+
+def noise_code(noise: float) -> int:
+    """Return the byte for a noise: sixths of an octave, with 1 at 180, and 0 for none."""
+    return round(min(max(180 + 6 * math.log2(noise), 0), 255)) if noise > 0 else 0
+
+
+def noise_of(code: int) -> float:
+    return float(2 ** ((code - 180) / 6)) if code else 0

@@ -1,0 +1,70 @@
+"""Adds up replies as they arrive, so that a weighted mean need not decode them again."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedcomp._arrays import backend, tensors
+from fedcomp._arrays.tensors import FLOAT32, Array
+
+from .fields import Change
+
+# Between these weights, float32 neither overflows nor loses a small update.
+_WEIGHT_RANGE = 2.0**-20, 2.0**36
+
+
+@dataclass
+class _Sum:
+    weights: dict["Summand", float] = field(default_factory=dict)
+    total: Array | None = None  # None while no reply has changed the tensor.
+    low: float = math.inf
+    high: float = -math.inf
+
+
+class RunningMean:
+    """The weighted updates to one model, summed by tensor. Threads may work on different ones."""
+
+    def __init__(self, exact: Mapping[str, Array]) -> None:
+        self._exact = exact
+        self._sums: dict[str, _Sum] = {}
+
+    def summand(self, weight: float | None) -> "Summand | None":
+        """Return what stands for one more reply, unless its weight is missing or extreme."""
+        if weight is None or (weight and not _WEIGHT_RANGE[0] <= weight <= _WEIGHT_RANGE[1]):
+            return None
+        return Summand(self, weight)
+
+    def add(self, name: str, change: Change | None, reply: "Summand") -> None:
+        """Add to a float32 tensor's sum. A ``change`` of None leaves it as it was."""
+        found, exact = self._sums.setdefault(name, _Sum()), self._exact[name].reshape(-1)
+        found.weights[reply] = reply.weight
+        if change:
+            low, high = change.within or (-math.inf, math.inf)
+            found.low, found.high = min(found.low, low), max(found.high, high)
+            found.total = np.zeros(len(exact), FLOAT32) if found.total is None else found.total
+            backend.cpu().add_weighted(found.total, exact, change.update, low, high, reply.weight)
+
+    def take(self, name: str, weights: Mapping["Summand", float | None]) -> Array | None:
+        """Give up a tensor's mean, if it is of exactly these replies with these weights."""
+        found, exact = self._sums.pop(name, None), self._exact[name]
+        if not found or found.weights != weights or not (weight := sum(found.weights.values())):
+            return None
+        if found.total is None:
+            return exact
+        with np.errstate(over="ignore", invalid="ignore"):
+            update = np.divide(found.total, np.float32(weight), out=found.total)
+        if not math.isfinite(tensors.peak(update)):
+            return None
+        # Rounding must not carry the mean out of the range of what it averages.
+        within = min(found.low, float(exact.min())), max(found.high, float(exact.max()))
+        return Change(update, within).onto(exact).reshape(exact.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Summand:
+    """One reply's part in a running mean."""
+
+    mean: RunningMean
+    weight: float
