@@ -95,6 +95,8 @@ class ContentLimits:
     unevenness: float = 8
     # A nudge's energy is under this share of the variance of the tensor that it leads to.
     nudge: float = 1 / 2
+    # A step, over a weight's mean magnitude, that a trained model bears: about 8 bits a value.
+    harmless_step: float = 1 / 64
 
 
 @dataclass(frozen=True)

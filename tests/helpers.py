@@ -79,10 +79,9 @@ def relative_error(actual, expected):
 
 def tamper(data, change):
     """Apply ``change`` to a payload's body in place, and mend the checksum."""
-    _, version, kind, body, trailer = msgpack.unpackb(data)
+    _, _, kind, body, _ = msgpack.unpackb(data)
     change(body)
-    notes = None if isinstance(trailer, bytes) else (trailer[1:-1] or [{}])[0]
-    return envelope.seal(envelope.Kind(kind), body, version, notes)
+    return envelope.seal(envelope.Kind(kind), body)
 
 
 @fedcomp.register("mean_sign")

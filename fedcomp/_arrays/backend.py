@@ -117,11 +117,18 @@ class CpuBackend(Backend, Protocol):
     def cells(self, x: Floats, step: float, has_zeros: bool, /) -> NDArray[np.int32]: ...
 
     def cell_centres(
-        self, integers: NDArray[Any], step: float, has_zeros: bool, low: float, high: float, /
+        self, integers: NDArray[Any], step: float, has_zeros: bool, ends: Floats, /
     ) -> Floats: ...
 
     def cell_moves(
-        self, x: Floats, held: NDArray[Any], step: float, has_zeros: bool, lag: float, /
+        self,
+        x: Floats,
+        held: NDArray[Any],
+        step: float,
+        has_zeros: bool,
+        lag: float,
+        ends: NDArray[Any],
+        /,
     ) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from fedcomp._session.config import Config
 from fedcomp._spec.options import split
 from fedcomp_simulations.workloads.catalog import PRETRAINED_GPT, SCHEDULES, WITHOUT_FASHION
+from fedcomp_simulations.workloads.workload import DataError
 
 from . import plugins, workloads
 from .errors import UsageError, check_plot_path, positive
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     arguments.methods = split(arguments.methods)
     for name in arguments.workloads:
         for seed in arguments.seeds:
-            workloads.check(name, seed, arguments.device)
+            workloads.check(name, seed, arguments)
 
     from fedcomp_simulations.benchmarks import curves
     from fedcomp_simulations.benchmarks.methods import METHODS, SECURE_METHODS, baseline, options
@@ -71,19 +72,19 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("run `pip install --no-deps nncodec`, or leave it out of --methods")
     arguments.out.mkdir(parents=True, exist_ok=True)
     check_plot_path(path := arguments.plot or arguments.out / "curves.png")
-    if any(run.workload not in WITHOUT_FASHION for run in missing):
-        try:
-            fashion_data.load(arguments.data, download=arguments.download)
-        except fashion_data.DataError as error:
-            raise UsageError(error) from error
     if any(run.workload in PRETRAINED_GPT for run in missing):
         from fedcomp_simulations.workloads.gpt import pretrain
 
         pretrain(arguments.device)  # Once, rather than in each process.
     how = workloads.options(arguments), functools.partial(plugins.load, arguments.modules)
     trained = curves.train_all(missing, arguments.out, arguments.jobs, *how)
-    for _ in progress(trained, total=len(missing), unit="run"):
-        pass
+    try:
+        if any(run.workload not in WITHOUT_FASHION for run in missing):
+            fashion_data.load(arguments.data, download=arguments.download)  # Also just once.
+        for _ in progress(trained, total=len(missing), unit="run"):
+            pass
+    except DataError as error:
+        raise UsageError(error) from error
     print(*curves.table(runs, arguments.out), sep="\n")
     curves.plot(runs, arguments.out, path)
     print(f"Plot written to {path}")

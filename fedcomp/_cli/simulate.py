@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedcomp._output import check_target
 from fedcomp._session.config import Config
-from fedcomp_simulations.workloads.catalog import SCHEDULES, WITHOUT_FASHION
+from fedcomp_simulations.workloads.catalog import LLM, SCHEDULES, WITHOUT_FASHION
 
 from . import workloads
 from .errors import UsageError, check_ending, check_plot_path
@@ -39,6 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         check_target(arguments.report)
     if arguments.workload in WITHOUT_FASHION and (arguments.data or arguments.download):
         raise UsageError("--data and --download go with --workload silo and its like")
+    if arguments.workload not in LLM and (arguments.text or arguments.model):
+        raise UsageError("--text and --model go with --workload llm-lora and llm-full")
     workload = workloads.build(arguments.workload, arguments.seed, arguments)
 
     from fedcomp_simulations.benchmarks import experiment, report

@@ -6,6 +6,7 @@ strategy. ``fedcomp._tuning`` defines E, N and s.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.base import RAW, Compressor
@@ -104,14 +105,11 @@ class Controller:
     def plan(self, conditions: Conditions) -> RoundPlan:
         """Return how to send the latest model, and how clients should answer it."""
         responses, histories = _responses(self.tensors), self.tensors.values()
-        trains_weights = any(map(_is_trained_weight, histories))
-        is_tiny = sum(found.values.nbytes for found in histories) <= CONTENT.tiny_record
+        record = _Record.of(histories, conditions.preset.tiny_values)
         is_on_trial = self.lossy_rounds < conditions.preset.trial_rounds
 
         def plan_tensor(name: str, found: TensorHistory) -> TensorPlan:
-            reasons = list(
-                self._reasons(name, conditions, responses[name], trains_weights, is_tiny)
-            )
+            reasons = list(self._reasons(name, conditions, responses[name], record))
             plan = TensorPlan(
                 _first(reasons, conditions.downlink, name, found),
                 _first(reasons, conditions.uplink, name, found),
@@ -129,7 +127,7 @@ class Controller:
             return levels.with_noise(plan, move, response, self.clients, conditions)
 
         is_coarse = conditions.is_query or (
-            trains_weights and conditions.aggregation is Aggregation.MEAN
+            record.trains_weights and conditions.aggregation is Aggregation.MEAN
         )
         return RoundPlan(
             conditions,
@@ -138,12 +136,7 @@ class Controller:
         )
 
     def _reasons(
-        self,
-        name: str,
-        conditions: Conditions,
-        response: Estimate,
-        trains_weights: bool,
-        is_tiny: bool,
+        self, name: str, conditions: Conditions, response: Estimate, record: "_Record"
     ) -> Iterator[Reason]:
         """Yield each reason why a tensor is not lossy, in the order of :class:`Reason`."""
         found = self.tensors[name]
@@ -155,12 +148,12 @@ class Controller:
         size, is_replaced = found.values.size, bool(found.move and not found.move.is_nudge)
         holds = {
             Reason.STRUCTURE: found.has_structure,
-            Reason.TINY: is_tiny or size <= conditions.preset.tiny_values,
+            Reason.TINY: record.is_tiny or size <= conditions.preset.tiny_values,
             Reason.PROBATION: conditions.is_on_probation,
             Reason.SOLVED: found.exact_rounds > 0,
             Reason.DISCRETE: found.is_discrete,
             Reason.FROZEN: found.is_frozen,
-            Reason.STATISTICS: is_replaced and not (trains_weights or conditions.is_query),
+            Reason.STATISTICS: record.holds_statistics and not conditions.is_query,
             Reason.ONE_SIGNED: not content.has_both_signs,
             Reason.SMALL: size < CONTENT.smallest_weight,
             Reason.NOT_A_WEIGHT: not content.is_weight,
@@ -189,6 +182,23 @@ def _responses(tensors: Mapping[str, TensorHistory]) -> dict[str, Estimate]:
     return {n: usual[n].beside(pool) if n in usual else t.response for n, t in tensors.items()}
 
 
-def _is_trained_weight(found: TensorHistory) -> bool:
-    is_nudged = found.move and found.move.is_nudge and not found.is_frozen
-    return bool(is_nudged and found.content and found.content.is_weight)
+class _Record(NamedTuple):
+    """What a model's tensors show together."""
+
+    is_tiny: bool
+    trains_weights: bool
+    holds_statistics: bool
+
+    @classmethod
+    def of(cls, histories: Collection[TensorHistory], tiny_values: int) -> "_Record":
+        """A symmetric matrix such as X'X is computed afresh, however little it moves."""
+        trained = structured = 0
+        has_replaced = False
+        for found in histories:
+            if found.content and found.move and not found.is_frozen:
+                size, is_nudged = found.values.size, found.move.is_nudge and not found.has_structure
+                trained += size * (is_nudged and found.content.is_weight)
+                structured += size * found.has_structure
+                has_replaced |= not is_nudged and size > tiny_values
+        is_tiny = sum(found.values.nbytes for found in histories) <= CONTENT.tiny_record
+        return cls(is_tiny, trained > structured, has_replaced and trained <= structured)

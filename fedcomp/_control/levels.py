@@ -8,14 +8,11 @@ from dataclasses import replace
 
 from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.parts.normal_rounding import noise_at
-from fedcomp._tuning import CONTROL, MAX
+from fedcomp._tuning import CONTENT, CONTROL, MAX
 from fedcomp._wire.steps import step_code, step_value
 
 from .history import Move
 from .plan import Conditions, Noise, TensorPlan, Treatment
-
-# Where a compressor sends the gaps, a weight's lattice is only their start: 8 bits a value.
-_STEP_BENEATH_A_COMPRESSOR = 1 / 64
 
 
 def with_noise(
@@ -60,8 +57,8 @@ def with_step(
         ideal = math.sqrt(12 * earned * move.usual_signal)  # Rounding's error is step / √12.
     if plan.download is Treatment.FINE:
         return plan if conditions.is_query else replace(plan, step=ideal)
-    if isinstance(setting, Compressor):
-        ideal = largest = _STEP_BENEATH_A_COMPRESSOR * content.magnitude
+    if isinstance(setting, Compressor) or (conditions.has_checkpoint and not move):
+        ideal = largest = CONTENT.harmless_step * content.magnitude
     elif not move:
         first = MAX.first_step if conditions.is_short_of_bytes else preset.first_step
         ideal = largest = first * content.magnitude
@@ -74,7 +71,8 @@ def with_step(
         return replace(plan, step=step)
     lag = min(CONTROL.lag_in_moves * math.sqrt(move.energy) / step, CONTROL.lag_in_steps)
     undone = plan.response * step**2 / 12 / move.usual_signal
-    return replace(plan, step=step, lag=0 if setting else lag, undone=undone)
+    # A lag is a delay, and a delay makes momentum overshoot.
+    return replace(plan, step=step, lag=lag * (not conditions.has_momentum), undone=undone)
 
 
 def _settled(ideal: float, held: float | None) -> float:

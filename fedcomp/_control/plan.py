@@ -39,8 +39,8 @@ class Reason(enum.Enum):
     PROBATION = "training failed while it was rounded", 0, 0, True
     SOLVED = "its next move follows the rounding error: the app solves or sums", 0, 0, True
     DISCRETE = "it holds whole numbers, or two values", 0, 1, False
-    FROZEN = "nobody changes it", 0, 1, True
-    STATISTICS = "it is replaced, and no weight is trained", 0, 1, True
+    FROZEN = "nobody changes it", 0, 1, False
+    STATISTICS = "its record trains no weight, and has tensors that are replaced", 0, 0, True
     ONE_SIGNED = "its values have one sign", 1, 1, False
     SMALL = "it is too small to be a weight", 1, 1, False
     NOT_A_WEIGHT = "it is no matrix of even scale about zero", 1, 1, True
@@ -88,6 +88,8 @@ class Conditions:
         Whether a privacy wrapper is in force, so that not even the replies' weights may be used.
     is_short_of_bytes
         Whether a fixed ratio leaves little room for the first download.
+    has_checkpoint
+        Whether clients have the first model, which makes its download free at any step.
     """
 
     preset: Preset = BALANCED
@@ -96,6 +98,7 @@ class Conditions:
     downlink: Setting = None
     exact: frozenset[str] = frozenset()
     moves_by_the_mean: bool = True
+    has_momentum: bool = False
     is_adaptive: bool = False
     reply_noise: float | None = None
     is_trained: bool = True
@@ -103,6 +106,7 @@ class Conditions:
     is_on_probation: bool = False
     is_private: bool = False
     is_short_of_bytes: bool = False
+    has_checkpoint: bool = False
 
 
 @dataclass(frozen=True)
@@ -161,3 +165,8 @@ class RoundPlan:
     conditions: Conditions
     tensors: Mapping[str, TensorPlan]
     fine_bits: int
+
+    @property
+    def downlink(self) -> object:
+        """All that decides how a model is rounded, for comparing two plans for it."""
+        return self.fine_bits, [(t.download, t.step) for t in self.tensors.values()]

@@ -35,6 +35,9 @@ class Publisher:
     ) -> Publication:
         """The model's arrays must not change afterwards. ``ties`` maps repeats to their first."""
         last, size = self.last, sum(x.size for x in model.values())
+        if last and last.exact is model and last.plan.downlink == plan.downlink:
+            self.last = replace(last, plan=plan)
+            return self.last
         held = last.version if last else {}
         distinct = {name: x for name, x in model.items() if name not in ties}
         found: dict[str, Rounded] = {}

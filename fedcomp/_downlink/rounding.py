@@ -35,7 +35,7 @@ def rounded(x: Array, plan: TensorPlan, fine_bits: int, before: LatticeTensor | 
         cells := cell_lattice(x.dtype, content, plan.step, old)
     ):
         if held:
-            return _moved(x, cells, bounds, held, plan.lag)
+            return _moved(x, cells, bounds, held, plan)
         return Rounded(LatticeTensor.nearest(x, cells, bounds), [None])
     largest_step = min(plan.step, 2 * content.spread * 2.0**-fine_bits)
     if (lattice := fine_lattice(x, fine_bits, largest_step, old)) == EXACT:
@@ -62,12 +62,14 @@ def _after(held: LatticeTensor | None, new: LatticeTensor) -> Rounded:
     return Rounded(new, [LatticeDelta.between(held, new) if held else None])
 
 
-def _moved(x: Array, cells: Cells, bounds: bytes, held: LatticeTensor, lag: float) -> Rounded:
+def _moved(x: Array, cells: Cells, bounds: bytes, held: LatticeTensor, plan: TensorPlan) -> Rounded:
     """A value that wavers at the edge of its cell would be sent again and again, so it may lag."""
     kernels, stays = backend.cpu(), cells == held.lattice
     old = held if stays else LatticeTensor(held.tensor_spec, cells, held.predict(cells))
+    assert plan.content
+    ends = cells.end_cells((plan.content.low, plan.content.high))
     where, moves = kernels.cell_moves(
-        cells.evened(x), old.integers, cells.step, cells.has_zeros, lag
+        cells.evened(x), old.integers, cells.step, cells.has_zeros, plan.lag, ends
     )
     if stays and not len(where) and bounds == held.bounds:
         return Rounded(held, [])

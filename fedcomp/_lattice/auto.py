@@ -9,7 +9,7 @@ from fedcomp._arrays.tensors import Array, Shape, TensorSpec, dtype_named
 from fedcomp._compressors.base import Compressor, Parts
 from fedcomp._content import exactness, weights
 from fedcomp._spec.registry import register
-from fedcomp._tuning import BALANCED, FINE
+from fedcomp._tuning import BALANCED, CONTENT, FINE
 from fedcomp._wire.fields import expect, expect_list
 from fedcomp._wire.steps import finest_step, step_code
 
@@ -17,8 +17,6 @@ from .fitting import exact_lattice, fine_lattice
 from .lattices import EXACT, Floating, Lattice, Uniform, read_lattice
 from .tensor import LatticeTensor
 
-# A weight's step over its mean magnitude, which takes about 8 bits a value.
-_STEP = 1 / 64
 # A vector of up to this many values may hold constants, such as rotary frequencies.
 _SHORT_VECTOR = 4096
 
@@ -54,8 +52,10 @@ def _lattice_for(x: Array) -> Lattice:
         return exact_lattice(x)
     content = weights.examine(x)
     peak = tensors.peak(content.scales.divide(x) if content.scales else x)
-    if content.is_weight and _STEP * content.magnitude > finest_step(peak):
-        return Uniform(step_code(_STEP * content.magnitude), content.scales)
+    if content.is_weight and (step := CONTENT.harmless_step * content.magnitude) > finest_step(
+        peak
+    ):
+        return Uniform(step_code(step), content.scales)
     # Values that lie far from zero need more bits for their spread.
     offset = math.log2(max(abs(float(x.mean(dtype=float))) / content.spread, 1))
     lattice = fine_lattice(x, FINE.bits + math.ceil(offset), math.inf)

@@ -20,6 +20,7 @@ Range: TypeAlias = tuple[float, float] | None
 # The first item of a lattice's field, where that is a list.
 _SCALED, _FLOATING, _CELLS = range(3)
 _COARSEST_UNSIGNED_SHIFT = 18
+_NO_ENDS = np.array([-math.inf, math.inf] * 2)
 
 
 class Lattice(ABC):
@@ -115,6 +116,9 @@ class Cells(Stepped):
 
     Rounding to it changes no sign and makes no zero. Integer j is the cell from j to j + 1 steps.
     If the tensor ``has_zeros``, 0 stands for those, and the positive cells count from 1.
+
+    The outermost cells stand for the ends of the tensor's range. A reply is kept within the range
+    of the true one, so if clients never saw the largest value, no weight could grow past it.
     """
 
     def __init__(
@@ -127,16 +131,34 @@ class Cells(Stepped):
     def integers(self, x: Array) -> Array:
         return backend.cpu().cells(self.evened(x), self.step, self.has_zeros)
 
+    def end_cells(self, within: tuple[float, float]) -> Array:
+        """Return the integers of the two ends of a range."""
+        return backend.cpu().cells(
+            tensors.cast(np.array(within), FLOAT32), self.step, self.has_zeros
+        )
+
+    def ends(self, within: tuple[float, float]) -> Array:
+        """Return the values from which on each end of a range is meant, and then those ends."""
+        return np.array(
+            [*self._centres(self.end_cells(within)).astype(float).clip(*within), *within]
+        )
+
     def values(self, integers: Array, dtype: DType, within: Range = None) -> Array:
-        if within and not self.scales and dtype == FLOAT32:  # The usual case, in one pass.
-            return backend.cpu().cell_centres(integers, self.step, self.has_zeros, *within)
-        return super().values(integers, dtype, within)
+        if not within:
+            return super().values(integers, dtype)
+        if not self.scales and dtype.itemsize <= 4:  # The usual case, in one pass.
+            flat = self._centres(integers, self.ends(within))
+        else:
+            flat = self._values(integers, dtype).astype(_wide(dtype), copy=False)
+            bottom, top, low, high = self.ends(within)
+            flat[flat <= bottom], flat[flat >= top] = low, high
+        return np.asarray(tensors.cast(flat, dtype))
 
     def _values(self, integers: Array, dtype: DType) -> Array:
-        unbounded = -math.inf, math.inf
-        return self._scaled(
-            backend.cpu().cell_centres(integers, self.step, self.has_zeros, *unbounded)
-        )
+        return self._scaled(self._centres(integers))
+
+    def _centres(self, integers: Array, ends: Array = _NO_ENDS) -> Array:
+        return backend.cpu().cell_centres(integers, self.step, self.has_zeros, ends.astype(FLOAT32))
 
 
 class Floating(Lattice):

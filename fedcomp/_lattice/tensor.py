@@ -77,7 +77,10 @@ class LatticeTensor:
         cells = integers.float() - (integers > 0).float() if has_zeros else integers.float()
         values = cells.add_(0.5).mul_(step)
         values = values.masked_fill_(integers == 0, 0) if has_zeros else values
-        return values.clamp_(*found) if (found := self.range) else values
+        if not self.range:
+            return values
+        bottom, top, low, high = self.lattice.ends(self.range).tolist()
+        return values.masked_fill_(values <= bottom, low).masked_fill_(values >= top, high)
 
     def moved(
         self, lattice: Lattice, bounds: bytes | None, add: Callable[[Array], bool]

@@ -17,7 +17,7 @@ from .model import TrackedModel
 from .wire import Download, Request
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Broadcast:
     """Each distinct download is encoded once.
 
@@ -49,6 +49,12 @@ class Broadcast:
     seed: int | None
     rounded_values: tuple[int, tuple[str, ...]] | None
     _downloads: dict[object, tuple[bytes, dict[str, int]]] = field(default_factory=dict, repr=False)
+
+    def note_checkpoint(self, *, found: bool) -> None:
+        """A first download from a checkpoint is free however fine, so it may be made finer."""
+        self.model.note_checkpoint(found=found)
+        if found and not self._downloads:
+            self.publication = self.model.publish_again(self.publication)
 
     def download(self, inventory: Inventory, request: Request) -> bytes:
         if (key := (inventory, request)) not in self._downloads:

@@ -43,6 +43,7 @@ def conditions_for(
         uplink,
         config.fixed_downlink or (budget.downlink_bits if budget else None),
         moves_by_the_mean=is_plain_mean,
+        has_momentum=traits.has_momentum,
         is_adaptive=traits.is_adaptive,
         reply_noise=noise,
         is_trained=bool(training),

@@ -231,7 +231,7 @@ class Exchange:
             self._node.held[_place(broadcast)] = held.get(key)
             shared = hashes & {tensor.name for tensor in broadcast.publication.origin.values()}
             self._node.checkpoint |= shared
-            broadcast.model.note_checkpoint(found=bool(shared))
+            broadcast.note_checkpoint(found=bool(shared))
         return Pending.RESEND
 
     def _start_over(self, miss: Miss) -> None:

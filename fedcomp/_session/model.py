@@ -85,11 +85,9 @@ class TrackedModel:
             self._given, exact = model, self._observe(model, last)
             return self._publish(exact, conditions)
         planned = last.plan.conditions
-        conditions = replace(
-            conditions,
-            exact=planned.exact,
-            is_trained=conditions.is_trained or planned.is_trained,
-            is_on_probation=self._probation.is_exact,
+        is_trained = conditions.is_trained or planned.is_trained
+        conditions = self._with_past(
+            replace(conditions, exact=planned.exact, is_trained=is_trained)
         )
         # A fixed ratio's rates change from round to round, which is no reason to round again.
         is_the_same = replace(conditions, downlink=planned.downlink) == planned
@@ -107,16 +105,28 @@ class TrackedModel:
     def note_checkpoint(self, *, found: bool) -> None:
         self._checkpoint_found = self._checkpoint_found or found
 
+    def publish_again(self, sent: Publication) -> Publication:
+        """Return a version of the same model that heeds all that is now known, unless it is old."""
+        last = self._publisher.last
+        is_latest = last and last.exact is sent.exact
+        return self.publish(self._given, sent.plan.conditions, ()) if is_latest else sent
+
     def publish_exactly(self, failed: Publication) -> Publication | None:
         """After every client failed on a version, return an exact one, if that may help."""
-        probation = self._probation.after_failure()
+        probation, last = self._probation.after_failure(), self._publisher.last
         plans = failed.plan.tensors.values()
         could_help = any(t.download and t.download_reason is not Reason.FIXED for t in plans)
-        last = self._publisher.last
         if not (probation.is_exact and could_help and last and last.exact is failed.exact):
             return None
         self._probation, self._answers = probation, _Answers()
-        return self.publish(self._given, failed.plan.conditions, ())
+        return self.publish_again(failed)
+
+    def _with_past(self, conditions: Conditions) -> Conditions:
+        return replace(
+            conditions,
+            is_on_probation=self._probation.is_exact,
+            has_checkpoint=bool(self._checkpoint_found),
+        )
 
     def _observe(self, model: Mapping[str, Array], last: Publication | None) -> Mapping[str, Array]:
         """Close the round that led to a model. Return what to publish for it."""
@@ -156,8 +166,7 @@ class TrackedModel:
         ties = batches.find_ties(model, method_for)
         named = {ties.get(name, name) for name in conditions.exact}
         exact = frozenset(name for name in model if ties.get(name, name) in named)
-        conditions = replace(conditions, exact=exact, is_on_probation=self._probation.is_exact)
-        plan = self._controller.plan(conditions)
+        plan = self._controller.plan(self._with_past(replace(conditions, exact=exact)))
         ties = {
             n: t for n, t in ties.items() if plan.tensors[n].download is plan.tensors[t].download
         }

@@ -23,11 +23,14 @@ class Setting(NamedTuple):
     ----------
     trains_weights
         Whether the client nudged a weight, or sent a change to one.
+    has_replaced
+        Whether it changed any tensor by more than a nudge.
     is_forced
         Whether a fixed rate, a method or a cap comes before precision.
     """
 
     trains_weights: bool
+    has_replaced: bool
     are_changes: bool
     is_forced: bool
     has_method: bool
@@ -47,8 +50,9 @@ def choose(terms: TensorTerms, profile: ReplyProfile, setting: Setting) -> Choic
     if setting.is_forced:
         is_long = profile.size >= CONTENT.smallest_weight or setting.has_method
         is_lossy = is_long and has_both_signs
-    elif not (is_nudged or setting.trains_weights):
-        return Choice(Treatment.EXACT, Base.SENT)  # Statistics, which an app solves or subtracts.
+    elif setting.has_replaced and not setting.trains_weights:
+        # These are statistics, which an app solves or subtracts.
+        return Choice(Treatment.EXACT, Base.SERVER if is_nudged else Base.SENT)
     else:
         may_be_lossy = terms.treatment is Treatment.LOSSY and has_both_signs
         is_lossy = may_be_lossy and (is_related or setting.are_changes)

@@ -9,7 +9,8 @@ from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array, TensorSpec
 from fedcomp._content.halves import as_loaded
 from fedcomp._lattice.fitting import exact_lattice
-from fedcomp._lattice.lattices import EXACT, WHOLE
+from fedcomp._lattice.lattices import EXACT, WHOLE, Cells
+from fedcomp._lattice.tensor import LatticeTensor
 from fedcomp._wire.envelope import packed_length
 from fedcomp._wire.fields import PayloadError, expect_list, read_array, write_array
 from fedcomp._wire.frames import may_patch, read_patch, read_planes, write_patch, write_planes
@@ -63,14 +64,16 @@ def decode(parts: list[Any], tensor_spec: TensorSpec, named: Array | None) -> Ar
     return WHOLE.values(add_into(WHOLE.integers(named), data), dtype).reshape(shape)
 
 
-def as_change(x: Array, sent: Array) -> Change:
+def as_change(x: Array, sent: LatticeTensor) -> Change:
     """Return finite values as a change from a rounded download.
 
-    As in a fine reply, a value that is smaller than its change stands by itself.
+    A zero stands by itself. So, as in a fine reply, does any value of a fine tensor that is smaller
+    than its change, since the download's error may be large beside it.
     """
     new = x.astype(float).reshape(-1)
-    update = new - as_loaded(sent, x).astype(float).reshape(-1)
-    where = np.flatnonzero((np.abs(new) <= np.abs(update)) & (update != 0))
+    update = new - as_loaded(sent.values(), x).astype(float).reshape(-1)
+    reach = 0 if isinstance(sent.lattice, Cells) else np.abs(update)
+    where = np.flatnonzero((np.abs(new) <= reach) & (update != 0))
     return Change(update, (float(new.min()), float(new.max())), where, new[where])
 
 

@@ -114,7 +114,7 @@ class Upload:
                 return values
             if not tensors.can_round(values):
                 raise PayloadError("a change is not finite")
-            change = exact.as_change(values, named)
+            change = exact.as_change(values, self._sent[name])
         else:
             change = self.change(name)
         if not math.isfinite(tensors.peak(values := self._onto(name, change, owed))):

@@ -39,7 +39,7 @@ def without_rounding(model: Mapping[str, Array], last: Publication) -> Mapping[s
 def moved_onto_exact(x: Array, sent: Publication, name: str) -> Array:
     """Add a nudge of a published tensor to the server's own. Any other values stay as they are."""
     held = sent.version[name]
-    if not (held.bounds and was_nudged(x, values := held.values())):
+    if not (held.bounds and was_nudged(x, held.values())):
         return x
-    moved = as_change(x, values).onto(sent.exact[name])
+    moved = as_change(x, held).onto(sent.exact[name])
     return np.asarray(tensors.cast(moved, x.dtype)).reshape(x.shape)

@@ -14,7 +14,7 @@ from fedcomp._compressors.context import EncodeContext
 from fedcomp._compressors.parts.normal_rounding import bits_for, noise_at
 from fedcomp._content import exactness
 from fedcomp._content.halves import as_loaded
-from fedcomp._content.movement import was_nudged
+from fedcomp._content.movement import is_nudge, was_nudged
 from fedcomp._control.plan import Treatment
 from fedcomp._lattice.lattices import Stepped
 from fedcomp._lattice.tensor import LatticeTensor, Version, digest_of, layout_of
@@ -107,6 +107,7 @@ class _Writer:
                 choice.trains(allowed[n], p, are_changes=terms.are_changes)
                 for n, p in found.items()
             ),
+            any(p.energy and not is_nudge(p.energy, p.spread) for p in found.values()),
             terms.are_changes,
             terms.is_forced or is_capped,
             bool(compressor),

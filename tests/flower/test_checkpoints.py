@@ -49,7 +49,7 @@ def test_only_what_the_checkpoint_lacks_is_downloaded(preset):
     lab, _ = lab_with([renamed, None, {BODY: model[BODY] * 1.001}])
     grid = lab.grid(preset=preset)
     exchange(grid, model, range(3))
-    clients = grid._run.ledger.journal.clients
+    clients = grid._run.ledger.clients
     with_it, without, with_another = (clients[FIRST + client].bytes_down for client in range(3))
     assert with_it < without / 50
     assert with_another == pytest.approx(without, abs=10)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from fedcomp._sync import client_state, groups, loop
+from fedcomp._session import client_state, loop, matching
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
@@ -90,7 +90,7 @@ def test_a_large_state_is_read_in_place_and_checked(is_damaged, monkeypatch, tmp
     data[-5000] ^= is_damaged
     path.write_bytes(data)
     exchange(grid, model, [0])
-    assert grid._run.ledger.journal.event_counts["sent again"] == is_damaged
+    assert grid._run.ledger.event_counts["sent again"] == is_damaged
     assert relative_error(lab.seen[0][-1]["layer.weight"], model["layer.weight"]) < 0.01
 
 
@@ -138,13 +138,13 @@ def test_clients_go_on_from_a_common_model_to_their_own_beside_a_global_one():
 def test_groups_past_the_cap_on_memory_get_first_downloads_and_the_rest_keep_their_place(
     monkeypatch,
 ):
-    monkeypatch.setattr(groups, "_MOST_BYTES", 0)
+    monkeypatch.setattr(matching, "_MOST_BYTES", 0)
     lab = Lab(nodes=11)
     grid, models = lab.grid(), {c: drift(small_model(), c, 0) for c in range(11)}
     for _ in range(4):
-        before = [grid._run.ledger.journal.client(FIRST + c).bytes_down for c in range(11)]
+        before = [grid._run.ledger.clients[FIRST + c].bytes_down for c in range(11)]
         sent, models = models, personal_round(grid, models)
-    after = [grid._run.ledger.journal.client(FIRST + c).bytes_down for c in range(11)]
+    after = [grid._run.ledger.clients[FIRST + c].bytes_down for c in range(11)]
     assert (8 * np.subtract(after, before) / 50_200 < 3).tolist() == [True] * 8 + [False] * 3
     assert len(grid._run.session._lineages()) == 8
     assert relative_error(lab.seen[10][-1]["layer.weight"], sent[10]["layer.weight"]) < 1e-4

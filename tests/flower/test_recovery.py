@@ -9,7 +9,7 @@ import bad_day
 import numpy as np
 import pytest
 import xxhash
-from fedcomp._sync import nodes
+from fedcomp._session import nodes
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.server import strategy as legacy

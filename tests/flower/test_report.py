@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import torch
-from fedcomp._sync import journal
+from fedcomp._telemetry import ledger
 from flwr.app import MetricRecord
 from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
@@ -152,7 +152,7 @@ def test_secure_aggregation_shows_no_layer_of_an_upload(figures_of):
 
 
 def test_a_huge_fleet_keeps_the_totals(figures_of, monkeypatch):
-    monkeypatch.setattr(journal, "_MOST_CLIENTS", 2)
+    monkeypatch.setattr(ledger, "_MOST_CLIENTS", 2)
     exchange(grid := Lab(nodes=4).grid(), small_model(), range(4))
     assert [row["node"] for row in figures_of(grid)["clients"]] == ["101", "102", "others"]
 

@@ -88,7 +88,7 @@ def train_through_faults(**options):
         model = np.mean(list(replies.values()), axis=0)
         plain = plain + np.mean([update_of(node, index) for node in replies], axis=0)
     ledger = federation.session.ledger
-    assert [event[:3] for event in ledger.journal.events] == [
+    assert [event[:3] for event in ledger.events] == [
         (3, 1, "sent again"),
         (4, 2, "no reply"),
         (5, 2, "sent again"),

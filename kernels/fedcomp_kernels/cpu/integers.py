@@ -47,28 +47,32 @@ def cells(x: Floats, step: float, has_zeros: bool) -> NDArray[np.int32]:
     return integers
 
 
-def cell_centres(
-    integers: NDArray[Any], step: float, has_zeros: bool, low: float, high: float
-) -> Floats:
-    """Return the centre of each of :func:`cells`, clipped to a range. Zeros come back as zeros."""
-    values, limits = np.empty(len(integers), float32), (float32(low), float32(high))
-    _cell_centres(frozen(integers, integers.dtype.type), float32(step), has_zeros, *limits, values)
+def cell_centres(integers: NDArray[Any], step: float, has_zeros: bool, ends: Floats) -> Floats:
+    """Return the centre of each of :func:`cells`. Zeros come back as zeros.
+
+    ``ends`` has four numbers. A centre up to the first gives the third, and one from the second on
+    gives the fourth.
+    """
+    values, found = np.empty(len(integers), float32), frozen(integers, integers.dtype.type)
+    _cell_centres(found, float32(step), has_zeros, frozen(ends, float32), values)
     return values
 
 
 def cell_moves(
-    x: Floats, held: NDArray[Any], step: float, has_zeros: bool, lag: float
+    x: Floats, held: NDArray[Any], step: float, has_zeros: bool, lag: float, ends: Any
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """Return the positions and sizes of the changes that take the integers ``held`` to ``x``.
 
-    A value stays in its cell until it is ``lag`` steps past the edge, or changes its sign.
+    A value stays in its cell until it is ``lag`` steps past the edge, or changes its sign, or
+    reaches one of the two cells in ``ends``.
     """
     if len(x) != len(held):
         raise ValueError(f"{len(x)} values cannot be compared with {len(held)} integers")
     # Pages that are never written take no memory.
     positions, changes = np.empty(len(x) + 64, int32), np.empty(len(x) + 64, int32)
     inputs = frozen(x, float32), frozen(held, held.dtype.type)
-    count = _cell_moves(*inputs, float32(step), has_zeros, float32(1 / 2 + lag), positions, changes)
+    limits = float32(1 / 2 + lag), int32(ends[0]), int32(ends[1])
+    count = _cell_moves(*inputs, float32(step), has_zeros, limits, positions, changes)
     return positions[:count], changes[:count]
 
 
@@ -117,26 +121,28 @@ def _cells(x: Any, step: Any, has_zeros: bool, integers: Any) -> None:
 
 
 @compiled
-def _cell_centres(
-    integers: Any, step: Any, has_zeros: bool, low: Any, high: Any, values: Any
-) -> None:
+def _cell_centres(integers: Any, step: Any, has_zeros: bool, ends: Any, values: Any) -> None:
+    bottom, top, low, high = ends
     for i in range(len(integers)):
         is_zero = has_zeros & (integers[i] == 0)
         value = float32(0) if is_zero else _centre(integers[i], has_zeros) * step
-        values[i] = min(max(value, low), high)
+        value = low if value <= bottom else value
+        values[i] = high if value >= top else value
 
 
 @compiled
 def _cell_moves(
-    x: Any, held: Any, step: Any, has_zeros: bool, reach: Any, positions: Any, changes: Any
+    x: Any, held: Any, step: Any, has_zeros: bool, limits: Any, positions: Any, changes: Any
 ) -> int:
     block, count = np.empty(BLOCK, int32), uint64(0)
+    reach, bottom, top = limits
     for start in range(0, len(x), BLOCK):
         values, old = x[start : start + BLOCK], held[start : start + BLOCK]
         for i in range(len(values)):
             new = _cell(values[i], step, has_zeros)
             keeps_sign = ((new < 0) == (old[i] < 0)) & ~(has_zeros & ((new == 0) | (old[i] == 0)))
             is_near = abs(values[i] / step - _centre(old[i], has_zeros)) < reach
-            block[i] = int32(0) if keeps_sign & is_near else int32(new - int32(old[i]))
+            may_stay = keeps_sign & is_near & (bottom < new) & (new < top)
+            block[i] = int32(0) if may_stay else int32(new - int32(old[i]))
         count = append_beyond(0, block, len(values), start, positions, changes, count)
     return int(count)

@@ -18,9 +18,12 @@ SCHEDULES = {
     "gpt-finetune": Schedule(4, per_round=4, rounds=30, has_checkpoint=True, judged_rounds=1),
     "gpt-lora": Schedule(clients=20, per_round=2, rounds=100, judged_rounds=1),
     "gpt-short": Schedule(clients=20, per_round=2, rounds=10, judged_rounds=1),
+    "llm-lora": Schedule(clients=20, per_round=2, rounds=100, judged_rounds=1),
+    "llm-full": Schedule(4, per_round=4, rounds=20, has_checkpoint=True, judged_rounds=1),
 }
 PRETRAINED_GPT = "gpt-finetune", "gpt-lora", "gpt-short"
-WITHOUT_FASHION = "digits", "text", "gpt-scratch", *PRETRAINED_GPT
+LLM, DEFAULT_LLM = ("llm-lora", "llm-full"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+WITHOUT_FASHION = "digits", "text", "gpt-scratch", *PRETRAINED_GPT, *LLM
 
 
 def build(
@@ -31,8 +34,13 @@ def build(
     device: str = "cpu",
     data: Path | None = None,
     download: bool = False,
+    text: Path = Path(),
+    model: str | None = None,
 ) -> Workload:
-    """``data`` and ``download`` say where Fashion-MNIST comes from."""
+    """``data`` and ``download`` say where Fashion-MNIST comes from.
+
+    ``text`` and ``model`` are for the LLM workloads.
+    """
     schedule = replace(SCHEDULES[name], rounds=rounds or SCHEDULES[name].rounds)
     if name == "digits":
         from .digits import Digits
@@ -46,6 +54,10 @@ def build(
         from .gpt import RECIPES, Gpt
 
         return Gpt(RECIPES[name], schedule, seed, device)
+    if name in LLM:
+        from .llm import Llm
+
+        return Llm(model or DEFAULT_LLM, text, schedule, seed, device, lora=name == "llm-lora")
     from . import fashion, fashion_data
 
     images = fashion_data.load(data, download=download)

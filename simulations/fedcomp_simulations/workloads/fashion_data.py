@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fedcomp._output import replacing
 
 from .cache import cache_folder
+from .workload import DataError
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 MIRROR = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -25,10 +26,6 @@ SHA256 = {
     "t10k-images-idx3-ubyte": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
     "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
-
-
-class DataError(Exception):
-    """The data set is missing or damaged. The message says what to do."""
 
 
 @dataclass(frozen=True)

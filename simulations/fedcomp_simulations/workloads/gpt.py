@@ -9,21 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from fedcomp._output import replacing
 
 from .cache import cache_folder
-from .torch_workload import TorchWorkload
+from .language_model import BETAS, LanguageModel, cosine, windows_of
 from .transformer import Transformer
-from .workload import Model, Schedule
+from .workload import Schedule
 
 _WIDTH, _HEAD_WIDTH, _LAYERS, _CONTEXT = 384, 64, 4, 256
 _RANK, _ADAPTER_GAIN = 16, 2
-_BATCH_BYTES, _TEST_BYTES, _MOST_OF_A_FILE = 2048, 2**16, 60_000
+_BATCH_BYTES, _MOST_OF_A_FILE = 2048, 60_000
 _PRETRAINING_STEPS, _PRETRAINING_BATCH, _PRETRAINING_RATE, _WARM_UP = 3000, 64, 2e-3, 200
-_BETAS = 0.9, 0.99
 
 
 class Recipe(NamedTuple):
@@ -43,27 +41,15 @@ RECIPES = {
 }
 
 
-class Gpt(TorchWorkload):
-    """Trains with Adam in bfloat16 arithmetic, at a rate that falls to a tenth along a cosine.
-
-    Each client has a run of neighbouring files. With adapters, only those are sent.
-    """
-
-    measures_loss = True
+class Gpt(LanguageModel):
+    """It computes in bfloat16."""
 
     def __init__(self, recipe: Recipe, schedule: Schedule, seed: int, device: str = "cpu") -> None:
         suffix = ".h" if recipe.is_pretrained else ".py"
-        self._windows, self._test_windows = _corpus(suffix, recipe.context, device)
-        super().__init__(
-            np.array_split(np.arange(len(self._windows)), schedule.clients), schedule, seed
-        )
-        self._recipe, self._rate = recipe, torch.tensor(recipe.rate, device=device)
+        super().__init__(_corpus(suffix, recipe.context, device), recipe.rate, schedule, seed)
+        self._recipe = recipe
         self.local_steps, self.batch_size = recipe.local_steps, _BATCH_BYTES // recipe.context
         self._build(lambda: self._new_network(device), device)
-
-    def train_client(self, model: Model, client: int, server_round: int) -> Model:
-        self._rate.fill_(self._recipe.rate * _cosine((server_round - 1) / self.schedule.rounds))
-        return super().train_client(model, client, server_round)
 
     def _new_network(self, device: str) -> nn.Module:
         network = _drawn(self._recipe.context)
@@ -77,23 +63,8 @@ class Gpt(TorchWorkload):
                     setattr(block, name, _Adapted(layer))
         return network
 
-    def _sent_tensors(self) -> dict[str, torch.Tensor]:
-        return {n: x.detach() for n, x in self._network.named_parameters() if x.requires_grad}
-
-    def _optimizer(self) -> torch.optim.Optimizer:
-        trained = [x for x in self._network.parameters() if x.requires_grad]
-        optimizer = torch.optim.Adam(
-            trained, betas=_BETAS, fused=True, capturable=self._rate.is_cuda
-        )
-        # A recorded graph reads a tensor afresh. The constructor would read it on the host.
-        optimizer.param_groups[0]["lr"] = self._rate
-        return optimizer
-
-    def _loss(self, batch: torch.Tensor) -> torch.Tensor:
-        return _loss(self._network, self._windows[batch])
-
-    def _test(self) -> float:
-        return float(np.mean([float(_loss(self._network, w)) for w in self._test_windows.chunk(8)]))
+    def _surprise(self, windows: torch.Tensor) -> torch.Tensor:
+        return _loss(self._network, windows)
 
 
 def pretrain(device: str) -> Path:
@@ -106,9 +77,9 @@ def pretrain(device: str) -> Path:
         torch.manual_seed(0)
         network = _drawn(_CONTEXT).to(device)
         batches = torch.randint(len(windows), (_PRETRAINING_STEPS, _PRETRAINING_BATCH)).to(device)
-    optimizer = torch.optim.Adam(network.parameters(), betas=_BETAS, fused=True)
+    optimizer = torch.optim.Adam(network.parameters(), betas=BETAS, fused=True)
     for step, batch in enumerate(batches):
-        share = min((step + 1) / _WARM_UP, 1) * _cosine(step / _PRETRAINING_STEPS)
+        share = min((step + 1) / _WARM_UP, 1) * cosine(step / _PRETRAINING_STEPS)
         optimizer.param_groups[0]["lr"] = _PRETRAINING_RATE * share
         torch.autograd.backward(_loss(network, windows[batch]))
         optimizer.step()
@@ -152,18 +123,7 @@ def _loss(network: nn.Module, windows: torch.Tensor) -> torch.Tensor:
     return loss
 
 
-def _cosine(progress: float) -> float:
-    return 0.1 + 0.45 * (1 + math.cos(math.pi * progress))
-
-
 def _corpus(suffix: str, context: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return windows for training, and for testing some of the fiftieth that is held out."""
     files = sorted(Path(torch.__file__).parent.rglob(f"*{suffix}"))
-    text = np.frombuffer(b"".join(f.read_bytes()[:_MOST_OF_A_FILE] for f in files), np.uint8)
-    windows: NDArray[np.uint8] = text[: -(len(text) % (context + 1)) or None].reshape(
-        -1, context + 1
-    )
-    is_held_out = np.arange(len(windows)) // 8 % 50 == 0
-    chosen = np.linspace(0, is_held_out.sum() - 1, _TEST_BYTES // context).astype(int)
-    parts = windows[~is_held_out], windows[is_held_out][chosen]
-    return torch.tensor(parts[0], device=device), torch.tensor(parts[1], device=device)
+    text = b"".join(path.read_bytes()[:_MOST_OF_A_FILE] for path in files)
+    return windows_of(np.frombuffer(text, np.uint8), context, device)

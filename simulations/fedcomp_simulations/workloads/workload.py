@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 Model = dict[str, NDArray[np.float32]]
 
 
+class DataError(Exception):
+    """The data or the model is missing or damaged. The message says what to do."""
+
+
 @dataclass(frozen=True)
 class Schedule:
     """How many clients there are, how many train in a round, and for how many rounds."""
