@@ -105,6 +105,8 @@ class ControlLimits:
 
     # A response above this is no training: the app solves, or sums what it is sent.
     solved_response: float = 0.25
+    # N / E below which no response counts as that. A trace of bias in the rounding would do.
+    telling_error: float = 2**-10
     # Rounds for which such a tensor is exact at first. They double each time that it happens.
     exact_rounds: int = 4
     # Rounds for which a tensor that once moved must stand still to be frozen. Apps that train

@@ -60,6 +60,25 @@ def normal(*shape, seed=0, scale=1.0, dtype=np.float32):
     return np.asarray(np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype)
 
 
+def small_model():
+    return {
+        "layer.weight": normal(200, 250, scale=0.1),
+        "layer.bias": normal(200, scale=0.1, seed=1),
+    }
+
+
+def drift(model, client, call):
+    """Training, as a random walk with a part that all clients share."""
+    return {
+        name: (
+            x
+            + normal(*x.shape, seed=[call, i], scale=0.002)
+            + normal(*x.shape, seed=[call, i, client + 1], scale=0.001)
+        ).astype(x.dtype)
+        for i, (name, x) in enumerate(model.items())
+    }
+
+
 def assert_identical(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert actual.tobytes() == expected.tobytes()

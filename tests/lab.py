@@ -10,28 +10,9 @@ from flwr.serverapp.strategy import FedAvg
 import fedcomp
 from fedcomp._flower.records import to_arrays, to_record
 from fedcomp.testing import Federation
-from helpers import normal
+from helpers import drift
 
 FIRST = 101  # The id of node 0.
-
-
-def small_model():
-    return {
-        "layer.weight": normal(200, 250, scale=0.1),
-        "layer.bias": normal(200, scale=0.1, seed=1),
-    }
-
-
-def drift(model, client, call):
-    """Training, as a random walk with a part that all clients share."""
-    return {
-        name: (
-            x
-            + normal(*x.shape, seed=[call, i], scale=0.002)
-            + normal(*x.shape, seed=[call, i, client + 1], scale=0.001)
-        ).astype(x.dtype)
-        for i, (name, x) in enumerate(model.items())
-    }
 
 
 class Lab:
@@ -77,7 +58,7 @@ class Lab:
         return self.models[-1]
 
     def grid(self, **options):
-        return fedcomp.CompressedGrid(self.federation, **options)
+        return fedcomp.CompressedGrid(self.federation, **{"aggregation": "mean"} | options)
 
 
 def one_example():
@@ -98,3 +79,8 @@ def exchange(grid, model, clients, kind="train", timeout=60):
         else to_arrays(reply.content.get("arrays", ArrayRecord()))
         for reply in replies
     }
+
+
+def last_publication(grid):
+    *_, model = grid._run.session._matchers["arrays"]._uses
+    return model._publisher.last

@@ -14,7 +14,7 @@ from flwr.serverapp import ServerApp
 
 import fedcomp
 from fedcomp.testing import Federation
-from lab import drift, small_model
+from helpers import drift, small_model
 
 
 def as_parameters(model):

@@ -147,7 +147,8 @@ class TensorHistory:
         """Make it exact for a while if the response shows that it is not being trained."""
         if not (self.move and self.probe) or self.exact_rounds:
             return self
-        if response.at_least <= CONTROL.solved_response:
+        error, move = (tensors.energy(x) for x in self.probe)
+        if response.at_least <= CONTROL.solved_response or error < CONTROL.telling_error * move:
             # An app's sums show from the second move on.
             is_cleared = response.at_most < CONTROL.solved_response and self.move.count > 2
             return replace(self, first_download=None) if is_cleared else self

@@ -64,6 +64,8 @@ def with_step(
         ideal = largest = first * content.magnitude
     else:
         largest = (MAX if setting else preset).largest_step * content.magnitude
+        # A tensor that grows from zero is small beside its moves, and bears an error of one.
+        largest = max(largest, math.sqrt(12 * move.usual_signal))
         ideal = _step_for_bits(setting) * move.size if setting else ideal
     held = last.step if last and last.download is Treatment.LOSSY else None
     step = _settled(min(ideal, largest), held)

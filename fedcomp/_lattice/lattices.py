@@ -176,7 +176,8 @@ class Floating(Lattice):
     def integers(self, x: Array) -> Array:
         flat = tensors.widen(x).reshape(-1)
         patterns = float_bits.magnitudes(flat).astype(np.int64)
-        counts = (patterns >> (self.shift - 1)) + 1 >> 1
+        # Ties go to the even one. A mean of fine replies has many, which would all round upwards.
+        counts = patterns + (1 << self.shift - 1) - 1 + (patterns >> self.shift & 1) >> self.shift
         if self.knee is not None:
             start, count, step = self._knee(flat.dtype)
             with np.errstate(over="ignore", invalid="ignore"):

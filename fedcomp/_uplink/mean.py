@@ -1,4 +1,8 @@
-"""Adds up replies as they arrive, so that a weighted mean need not decode them again."""
+"""Adds up replies as they arrive, so that a weighted mean need not decode them again.
+
+Nobody sees the single replies, so only the mean is kept within their range. Clipping each reply
+would cut off one side of its noise, and so pull the largest weights in.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedcomp._arrays import backend, tensors
-from fedcomp._arrays.tensors import FLOAT32, Array
+from fedcomp._arrays.tensors import Array
 
 from .fields import Change
 
@@ -21,6 +25,7 @@ class _Sum:
     total: Array | None = None  # None while no reply has changed the tensor.
     low: float = math.inf
     high: float = -math.inf
+    has_unchanged: bool = False
 
 
 class RunningMean:
@@ -38,13 +43,16 @@ class RunningMean:
 
     def add(self, name: str, change: Change | None, reply: "Summand") -> None:
         """Add to a float32 tensor's sum. A ``change`` of None leaves it as it was."""
-        found, exact = self._sums.setdefault(name, _Sum()), self._exact[name].reshape(-1)
+        found = self._sums.setdefault(name, _Sum())
         found.weights[reply] = reply.weight
         if change:
             low, high = change.within or (-math.inf, math.inf)
-            found.low, found.high = min(found.low, low), max(found.high, high)
-            found.total = np.zeros(len(exact), FLOAT32) if found.total is None else found.total
-            backend.cpu().add_weighted(found.total, exact, change.update, low, high, reply.weight)
+            found.total = np.zeros_like(change.update) if found.total is None else found.total
+            backend.cpu().add_weighted(found.total, change.update, reply.weight)
+            if reply.weight:
+                found.low, found.high = min(found.low, low), max(found.high, high)
+        elif reply.weight:
+            found.has_unchanged = True
 
     def take(self, name: str, weights: Mapping["Summand", float | None]) -> Array | None:
         """Give up a tensor's mean, if it is of exactly these replies with these weights."""
@@ -57,9 +65,9 @@ class RunningMean:
             update = np.divide(found.total, np.float32(weight), out=found.total)
         if not math.isfinite(tensors.peak(update)):
             return None
-        # Rounding must not carry the mean out of the range of what it averages.
-        within = min(found.low, float(exact.min())), max(found.high, float(exact.max()))
-        return Change(update, within).onto(exact).reshape(exact.shape)
+        if found.has_unchanged:
+            found.low, found.high = min(found.low, exact.min()), max(found.high, exact.max())
+        return Change(update, (found.low, found.high)).onto(exact).reshape(exact.shape)
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,8 +17,9 @@ import fedcomp
 from fedcomp._flower import records
 from fedcomp.testing import Federation
 from helpers import assert_same_model, normal, tamper
+from lab import last_publication
 
-NODES, COHORT = 12, 5
+NODES, COHORT, PACE = 12, 5, 0.002
 FAULTS = [
     "lose",
     "roll_back",
@@ -35,11 +36,12 @@ FAULTS = [
 # After these, the exchange must still end with a good reply.
 MENDED = {None, "lose", "roll_back", "foreign", "rename", "flip_down"}
 SETTINGS = [
-    {"uplink": "raw"},
+    {"uplink": "raw", "aggregation": "mean"},
     {"uplink": "raw", "downlink": "quantize(bits=3)"},
     {"uplink": "feedback(inner=topk(0.7))", "preset": "max"},
+    {"aggregation": "mean"},
+    {"aggregation": "mean", "preset": "max"},
     {},
-    {"preset": "max"},  # Nearly every node takes part, and the server adopts, so this one folds.
 ]
 
 
@@ -71,20 +73,13 @@ class Unreliable(Federation):
         return super().pull_messages(id_ for id_ in message_ids if id_ not in self.held_back)
 
 
-def update_of(number, node, pace):
-    return normal(30, 40, seed=[number, node], scale=pace)
+def update_of(number, node):
+    return normal(30, 40, seed=[number, node], scale=PACE)
 
 
 def simulate(client_rounds, options, seed):
     """Check every model that a client sees and every reply, and count what happened."""
     rng, seen, counts = np.random.default_rng(seed), {}, Counter()
-    folds = options == {"preset": "max"}
-    nodes, pace = (COHORT + 1, 0.012) if folds else (NODES, 0.002)
-
-    def restart():
-        grid = fedcomp.CompressedGrid(federation, **options)
-        grid._run.session.adopts = folds
-        return grid
 
     def damage(content, change):
         for key, data in records.payloads(content).items():
@@ -112,12 +107,12 @@ def simulate(client_rounds, options, seed):
         model = seen[context.node_id] = records.to_arrays(message.content["arrays"])
         if federation.strikes(context.node_id, "raise"):
             raise RuntimeError("out of memory")
-        update = update_of(message.content["config"]["round"], context.node_id, pace)
+        update = update_of(message.content["config"]["round"], context.node_id)
         trained = records.to_record({"w": model["w"] + update, "n": model["n"] + 1})
         return Message(RecordDict({"arrays": trained}), reply_to=message)
 
-    federation = Unreliable(app, rng, nodes)
-    grid, contexts = restart(), federation.contexts
+    federation = Unreliable(app, rng, NODES)
+    grid, contexts = fedcomp.CompressedGrid(federation, **options), federation.contexts
     model = {"w": normal(30, 40, scale=0.1), "n": np.arange(3)}
     old_states, new_ids = [RecordDict()], itertools.count(1000)
     for number in range(client_rounds // COHORT):
@@ -136,11 +131,9 @@ def simulate(client_rounds, options, seed):
                 contexts[node].state = copy.deepcopy(recent[rng.integers(len(recent))])
             faults[node] = fault
             counts[fault or "no fault"] += 1
-        if rng.random() < (0.05 if folds else 0.01):
-            grid = restart()
+        if rng.random() < 0.01:
+            grid = fedcomp.CompressedGrid(federation, **options)
             counts["server restart"] += 1
-            if folds:  # Only a random start is folded.
-                model["w"] = normal(30, 40, seed=number, scale=0.1)
         federation.faults = dict(faults)
         seen.clear()
         content = {"arrays": records.to_record(model), "config": ConfigRecord({"round": number})}
@@ -152,7 +145,7 @@ def simulate(client_rounds, options, seed):
         late, federation.held_back = federation.held_back, set()
         assert all(reply.has_error() for reply in grid.pull_messages(late))
 
-        published = grid._run.session._channels["arrays"].lineages[0].publisher.last
+        published = last_publication(grid)
         assert_same_model(published.exact, model)
         for received in seen.values():
             assert_same_model(received, {n: x.values() for n, x in published.version.items()})
@@ -161,14 +154,14 @@ def simulate(client_rounds, options, seed):
         for node, record in good.items():
             assert isinstance(record, ArrayRecord)
             assert (record["n"].numpy() == model["n"] + 1).all()
-            error = record["w"].numpy() - model["w"] - update_of(number, node, pace)
-            limit = 1e-6 if options.get("uplink") == "raw" else (60 if folds else 15) * pace
-            assert np.abs(error).max() < limit
+            # A reply is kept within the range of the true one.
+            true, update = seen[node]["w"] + update_of(number, node), update_of(number, node)
+            expected = (model["w"] + update).clip(true.min(), true.max())
+            limit = 1e-6 if options.get("uplink") == "raw" else 25 * PACE
+            assert np.abs(record["w"].numpy() - expected).max() < limit
         if good:
             mean = np.mean([record["w"].numpy() for record in good.values()], axis=0)
             model = {"w": mean, "n": model["n"] + 1}
-            model |= (adopted := grid._run.session.adopt(model))
-            counts["folded rounds"] += bool(adopted)
         counts["good replies"] += len(good)
     return counts
 

@@ -10,13 +10,14 @@ from flwr.server import strategy as legacy
 
 import fedcomp
 from fedcomp._compressors.summable.maxnorm import max_norm_methods
-from fedcomp._downlink.message import read_download
 from fedcomp._flower import records
 from fedcomp._session.client_state import Shelf
 from fedcomp._session.proposals import read_proposal
+from fedcomp._session.wire import Download
+from fedcomp._wire.envelope import Kind, unseal
 from fedcomp_client.storage import state_of
-from helpers import BUILT_IN, normal, relative_error, tamper
-from lab import FIRST, Lab, exchange, messages, small_model
+from helpers import BUILT_IN, normal, relative_error, small_model, tamper
+from lab import FIRST, Lab, exchange, messages
 from legacy_lab import LegacyLab, as_parameters
 
 FIGURES = json.loads((Path(__file__).parents[1] / "compressors/published.json").read_text())
@@ -65,9 +66,9 @@ def test_the_published_agreement():
     grid = lab.grid(uplink=f"qsgd_max_norm_multi_scale({figures['bits']})", downlink="raw")
     replies = exchange(grid, {"weight": np.zeros(6, np.float32)}, range(3))
     for client, choices in enumerate(figures["choices_corrected"]):
-        last = read_download(wire.down[client][2][0], lambda _, c=client: wire.down[c][2][1])
-        proposed = read_proposal(wire.up[client][1], last.version)
-        agreed = read_proposal(last.request.stage.agreed, last.version)
+        data, version = wire.down[client][2]
+        proposed = read_proposal(wire.up[client][1], version)
+        agreed = read_proposal(unseal(data, Kind.DOWNLOAD, Download).request.stage.agreed, version)
         assert (2 - proposed.masks["weight", 6]).tolist() == choices
         assert (2 - agreed.masks["weight", 6]).tolist() == figures["agreed_corrected"]
         assert agreed.norm == figures["shared_norm"]

@@ -6,8 +6,8 @@ import torch
 from flwr.serverapp.strategy import FedAdam
 
 import fedcomp
-from helpers import assert_same_model, normal, relative_error
-from lab import FIRST, Lab, drift, exchange
+from helpers import assert_same_model, drift, normal, relative_error
+from lab import FIRST, Lab, exchange
 
 BODY, HEAD = "body.weight", "head.weight"
 FIRST_ERROR = {"balanced": 1e-3, "max": 1e-2, "lossless": 1e-20}
@@ -110,14 +110,22 @@ def test_asking_stops_once_nobody_had_a_checkpoint():
     assert calls == [0, 0, 0, 1]
 
 
-def test_nobody_is_asked_about_a_random_start():
+def test_nobody_is_asked_about_a_small_model():
     lab, calls = lab_with([None])
-    exchange(lab.grid(), pretrained() | {BODY: normal(1100, 1000)}, [0])
+    exchange(lab.grid(), {HEAD: pretrained()[HEAD]}, [0])
     assert calls == [0]
 
 
 @pytest.mark.parametrize("preset", ["balanced", "max"])
-def test_hundreds_of_frozen_layers_cost_nothing_after_the_first_message(preset):
+def test_clients_with_the_checkpoint_start_from_a_fine_model_for_nothing(preset):
+    lab, _ = lab_with([pretrained()] * 2, drift)
+    lab.run(pretrained(), 1, preset=preset)
+    assert relative_error(lab.seen[0][0][BODY], pretrained()[BODY]) < 2e-5
+    assert lab.strategy.traffic.bytes_down < 1000
+
+
+@pytest.mark.parametrize("preset", ["balanced", "max"])
+def test_hundreds_of_frozen_layers_cost_a_byte_each_after_the_first_message(preset):
     head = {HEAD: np.random.default_rng(0).laplace(size=(10, 1000)).astype(np.float32)}
     frozen = {f"{i}.weight": normal(20, seed=i) for i in range(300)}
     spent = []
@@ -125,7 +133,7 @@ def test_hundreds_of_frozen_layers_cost_nothing_after_the_first_message(preset):
         lab = Lab(lambda sent, *ids: head_only(sent, *ids), 2)
         lab.run(model, 4, preset=preset, seed=0)
         spent.append(sum(t.bytes_up + t.bytes_down for t in lab.strategy.traffic.rounds[1:]))
-    assert spent[1] - spent[0] < 3 * 2 * 2 * 20
+    assert spent[1] - spent[0] < 3 * 2 * (300 + 40)
 
 
 def test_a_checkpoint_must_be_a_function():

@@ -14,8 +14,9 @@ from helpers import (
     normal,
     relative_error,
     round_trip,
+    small_model,
 )
-from lab import Lab, exchange, small_model
+from lab import Lab, exchange
 
 WEIGHT = "layer.weight"
 

@@ -17,8 +17,7 @@ from flwr.serverapp import strategy as flower
 import fedcomp
 from fedcomp._flower.records import to_arrays, to_record
 from fedcomp.testing import Federation
-from helpers import assert_same_model, normal, relative_error
-from lab import drift
+from helpers import assert_same_model, drift, normal, relative_error
 from legacy_lab import LegacyLab, as_parameters, serve
 
 NODES, ROUNDS = 7, 3

@@ -13,11 +13,13 @@ from flwr.server import strategy as legacy
 import fedcomp
 from fedcomp._arrays.tensors import TensorSpec
 from fedcomp._flower.records import to_record
+from fedcomp._uplink.fields import UploadBody
+from fedcomp._uplink.reader import Upload
 from fedcomp._uplink.reply import checked_values
-from fedcomp._wire import envelope, frames
+from fedcomp._wire import frames
 from fedcomp.testing import Federation
-from helpers import assert_identical, normal
-from lab import FIRST, Lab, drift, exchange, messages
+from helpers import assert_identical, drift, normal
+from lab import FIRST, Lab, exchange, messages
 from legacy_lab import serve
 
 ODD = {
@@ -49,7 +51,10 @@ def test_odd_arrays_arrive_as_they_were_and_the_rest_is_compressed():
         reply["text"] = Array(np.array(["a longer word"]))
         return Message(RecordDict({"arrays": reply}), reply_to=message)
 
-    grid, w = fedcomp.CompressedGrid(Federation(app, 1)), Array(normal(300, 300))
+    grid, w = (
+        fedcomp.CompressedGrid(Federation(app, 1), aggregation="mean"),
+        Array(normal(300, 300)),
+    )
     for _ in range(3):
         (reply,) = grid.send_and_receive(messages(ArrayRecord(ODD | {"w": w}), [0]))
         w, expected = (
@@ -106,18 +111,19 @@ def test_a_lossless_first_download_of_bfloat16_takes_seven_tenths():
     assert lab.federation.bytes_down < 0.7 * model["w"].nbytes
 
 
-@pytest.mark.parametrize("returns", [True, False])
-def test_one_integer_reply_makes_the_downlink_exact_only_for_a_while(returns):
-    def train(model, client, call):
-        is_odd = (client, call) == (1, 2)
-        return {"w": np.zeros((100, 100), "i1")} if is_odd else drift(model, client, call)
+def test_one_integer_reply_arrives_as_it_is_and_changes_nobodys_download():
+    def run(odd):
+        def train(model, client, call):
+            return {"w": odd} if (client, call) == (1, 2) else drift(model, client, call)
 
-    grid, model = Lab(train).grid(), {"w": normal(100, 100, scale=0.1)}
-    for step in range(14):
-        model = exchange(grid, model, [0, 1] if returns or step < 2 else [0])[0]
-    bits = [32 * r.bytes_down / r.float32_down for r in grid.traffic.rounds]
-    assert bits[2] > 16
-    assert max(bits[4 if returns else 12 :]) < 3
+        grid, model = Lab(train).grid(seed=0), {"w": normal(100, 100, scale=0.1)}
+        for step in range(4):
+            replies = exchange(grid, model, [0, 1])
+            model = replies[0]
+            assert step != 1 or replies[1]["w"].dtype == odd.dtype
+        return [tally.bytes_down for tally in grid.traffic.rounds]
+
+    assert run(np.zeros((100, 100), "i1")) == run(normal(100, 100))
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i2", "i8", "f2", "f4", "f8", "c8", "c16"])
@@ -132,10 +138,10 @@ def test_planes_give_back_every_bit(dtype, shape, monkeypatch):
     ("declared", "cause"), [(2**30, "expand more than 256 times"), (100, "should take 100 bytes")]
 )
 def test_a_frame_cannot_expand_past_its_bounds(declared, cause):
-    field = [11, [zstandard.compress(bytes(2**10))], b""]
-    body = [envelope.fingerprint(), [["x", 9, [declared]]], [], [field]]
+    field = [0, 0, 1, [zstandard.compress(bytes(2**10))], b""]
+    body = UploadBody(None, [["x", 9, [declared]]], [], [field])
     with pytest.raises(fedcomp.PayloadError, match=cause):
-        checked_values(envelope.seal(envelope.Kind.UPLOAD, body, 2))
+        checked_values(Upload(body, {}, {}, None))
 
 
 def test_an_odd_array_in_a_checkpoint_does_not_hide_the_rest():

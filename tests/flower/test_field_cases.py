@@ -13,8 +13,8 @@ from flwr.common import serde
 from flwr.serverapp.strategy import FedAvg
 
 from fedcomp._flower import records
-from helpers import assert_identical, assert_same_model, normal, relative_error
-from lab import FIRST, Lab, drift, exchange, messages, small_model
+from helpers import assert_identical, assert_same_model, drift, normal, relative_error, small_model
+from lab import FIRST, Lab, exchange, messages
 
 WEIGHT = "layer.weight"
 COARSE = [
@@ -105,16 +105,15 @@ def test_a_frozen_layer_never_changes_and_costs_almost_nothing(options):
         "frequencies": 0.9 ** np.arange(64, dtype=np.float32),
         "zeros": np.zeros((99, 99), np.float32),
     }
-    # A preset's first download is only for training. What proves frozen is then sent finely.
-    late = options.get("preset") != "lossless" and "downlink" not in options
+    # A first download is only for training. What proves frozen is then sent exactly.
+    late = options.get("preset") != "lossless"
     lab, alone = Lab(training_only(WEIGHT)), Lab(training_only(WEIGHT))
     lab.run({WEIGHT: small_model()[WEIGHT], **frozen}, 8, **options)
     alone.run({WEIGHT: small_model()[WEIGHT]}, 8, **options)
     for name, x in frozen.items():
         np.testing.assert_allclose(lab.models[-1][name], x, rtol=2e-6)  # FedAvg's own rounding.
         assert_identical(lab.seen[0][-1][name], lab.seen[0][late][name])
-    assert_identical(lab.seen[0][0]["frequencies"], frozen["frequencies"])
-    assert relative_error(lab.seen[0][late]["frozen.weight"], frozen["frozen.weight"]) < 1e-4
+        np.testing.assert_allclose(lab.seen[0][late][name], x, rtol=2e-6)
     ours, base = (
         sum(t.bytes_up + t.bytes_down for t in run.strategy.traffic.rounds[1 + late :])
         for run in (lab, alone)
@@ -143,7 +142,7 @@ def test_a_half_precision_model_that_rounds_what_it_loads_sends_no_update(half, 
         }
     )
     grid = lab.grid()
-    reply = exchange(grid, small_model(), [0])[0][WEIGHT]
+    reply = exchange(grid, {WEIGHT: small_model()[WEIGHT]}, [0])[0][WEIGHT]
     assert grid.traffic.bytes_up < 60
     assert_identical(reply, small_model()[WEIGHT].astype(reply.dtype))
 

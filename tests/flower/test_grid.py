@@ -12,8 +12,16 @@ import fedcomp
 from fedcomp._downlink import publisher
 from fedcomp._flower import records
 from fedcomp.testing import Federation
-from helpers import assert_identical, assert_same_model, normal, relative_error, tamper
-from lab import FIRST, Lab, drift, exchange, messages, small_model
+from helpers import (
+    assert_identical,
+    assert_same_model,
+    drift,
+    normal,
+    relative_error,
+    small_model,
+    tamper,
+)
+from lab import FIRST, Lab, exchange, last_publication, messages
 
 WEIGHT = "layer.weight"
 DOWNLINKS = pytest.mark.parametrize("downlink", [None, "raw", "quantize(bits=2)"])
@@ -78,7 +86,7 @@ def test_history_is_capped_and_a_client_older_than_it_gets_everything(monkeypatc
         exchange(grid, model, [0, 1] if step == 0 else [0])
     assert bytes_down(grid, model, [1]) == pytest.approx(bytes_down(grid, model, [2]), rel=0.01)
     assert_same_model(lab.seen[1][-1], lab.seen[0][-1])
-    assert len(grid._run.session._channels["arrays"].shared[0].publisher.last.history) < 8
+    assert len(last_publication(grid).history) < 8
 
 
 @pytest.mark.parametrize("fault", ["lost", "rolled back", "damaged", "foreign"])
@@ -130,13 +138,14 @@ def test_an_app_that_raises_gives_an_error_reply_and_recovers():
     def flaky(model, client, call):
         if (client, call) == (1, 2):
             raise RuntimeError("out of memory")
-        return model
+        return drift(model, client, call)
 
     lab = Lab(flaky, raise_errors=False)
     grid = lab.grid()
     replies = [exchange(grid, model, [0, 1]) for model in walk(3)]
     assert "out of memory" in replies[1][1].reason
-    assert_same_model(replies[2][1], replies[2][0])
+    assert list(replies[2][1]) == list(replies[2][0])
+    assert_same_model(lab.seen[1][-1], lab.seen[0][-1])
 
 
 def altering(direction, change):
@@ -171,14 +180,18 @@ def edit(change):
             edit(lambda body: body.__setitem__(1, [[WEIGHT, 0, [2**15, 2**15]], 1])),
             "would expand",
         ),
-        ("up", edit(lambda body: body[3][0].__setitem__(3, b"\xff" * 9)), WEIGHT),
+        ("up", edit(lambda body: body[3][0].__setitem__(-1, b"\xff" * 9)), WEIGHT),
         ("down", lambda data: data[:-1], "checksum"),
         (
             "down",
-            edit(lambda body: body[4][0].__setitem__(1, 0x3F80)),
+            edit(lambda body: body[1][4][0][1].__setitem__(1, 0x3F80)),
             "did not give the version",
         ),
-        ("down", edit(lambda body: body and body.__setitem__(5, "homemade")), "fedcomp.register"),
+        (
+            "down",
+            edit(lambda body: body and body[2][1].__setitem__(2, "homemade")),
+            "fedcomp.register",
+        ),
     ],
 )
 @pytest.mark.recovers
@@ -223,7 +236,7 @@ def answering(answer):
         register()(
             lambda message, _: Message(RecordDict(answer(message.content)), reply_to=message)
         )
-    return fedcomp.CompressedGrid(Federation(app, 1))
+    return fedcomp.CompressedGrid(Federation(app, 1), aggregation="mean")
 
 
 def test_several_records_and_whatever_is_not_a_model():
@@ -242,7 +255,7 @@ def test_several_records_and_whatever_is_not_a_model():
     (reply,) = grid.send_and_receive([Message(RecordDict(content), FIRST, "train")])
     assert list(reply.content) == [*content, "extra"]
     assert reply.content == RecordDict({**content, "extra": extra})
-    assert grid.traffic.ratio > 5
+    assert grid.traffic.plain_up > 50 * grid.traffic.bytes_up
 
 
 def test_a_reply_may_use_another_key_and_other_tensors():

@@ -2,18 +2,18 @@
 
 import numpy as np
 import pytest
-from fedcomp._session import client_state, loop, matching
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
 import fedcomp
 from fedcomp._downlink import changes
 from fedcomp._flower import records
+from fedcomp._session import loop, matching, state_container
 from fedcomp._uplink.reader import Upload
-from fedcomp._wire import envelope, integers
+from fedcomp._wire import envelope
 from fedcomp_client import spill, storage
-from helpers import assert_same_model, normal, relative_error
-from lab import FIRST, Lab, drift, exchange, small_model
+from helpers import assert_same_model, drift, normal, relative_error, small_model
+from lab import FIRST, Lab, exchange
 
 
 def count_calls(monkeypatch, owner, name):
@@ -36,17 +36,19 @@ def test_summing_replies_on_arrival_gives_flowers_own_mean(kind, monkeypatch):
 
     def run(inner):
         lab = Lab(mods=[fedcomp.compression_mod, unequal_weights])
-        return lab.run(start, 1, inner(fraction_evaluate=0), seed=0)
+        return lab.run(start, 1, inner(fraction_evaluate=0), seed=0, aggregation="mean")
 
     start = small_model() | {"steps": np.array([3])}
-    expected, decoded = run(Reading), count_calls(monkeypatch, Upload, "_scaled_update")
+    expected, decoded = run(Reading), count_calls(monkeypatch, Upload, "change")
     values = count_calls(monkeypatch, Upload, "decode")
     found = run(kind)
-    assert [name for _, _, name in decoded].count("layer.weight") == 3
-    assert "layer.weight" not in [name for _, name in values]
+    assert [name for _, name in decoded].count("layer.weight") == 3
+    assert "layer.weight" not in [name for _, name, *_ in values]
     for name, x in expected.items():
         assert found[name].dtype == x.dtype
-        np.testing.assert_allclose(found[name], x, atol=1e-4 if kind is flower.FedAdam else 1e-7)
+        # Only the very largest weights differ, where single replies were kept within their range.
+        is_off = abs(found[name] - x) > (1e-4 if kind is flower.FedAdam else 1e-7)
+        assert is_off.sum() <= 2 * (name == "layer.weight")
 
 
 def test_a_stale_client_is_served_from_a_few_summed_spans(monkeypatch):
@@ -61,14 +63,6 @@ def test_a_stale_client_is_served_from_a_few_summed_spans(monkeypatch):
     assert_same_model(lab.seen[1][-1], lab.seen[0][-1])
 
 
-def test_rice_codes_are_rewritten_for_the_first_format():
-    x = np.rint(normal(400_000) / 3.3).astype(np.int32)
-    coded = integers.write_for_many_readers(np.flatnonzero(x), x[x != 0], len(x))
-    older = integers.in_first_format(coded, len(x))
-    assert older[0] < coded[0] == 0xC2
-    np.testing.assert_array_equal(integers.add_into(np.zeros_like(x), older), x)
-
-
 def test_a_part_past_msgpacks_limit_is_refused_by_name():
     with pytest.raises(ValueError, match="4 GiB for one tensor: split it"):
         envelope.seal(envelope.Kind.STATE, [np.zeros(2**30, np.float32)])
@@ -77,7 +71,7 @@ def test_a_part_past_msgpacks_limit_is_refused_by_name():
 @pytest.mark.parametrize("is_damaged", [False, True])
 @pytest.mark.recovers
 def test_a_large_state_is_read_in_place_and_checked(is_damaged, monkeypatch, tmp_path):
-    monkeypatch.setattr(client_state, "_LARGE", 1000)
+    monkeypatch.setattr(state_container, "_LARGE", 1000)
     monkeypatch.setattr(storage, "_MOST_IN_CONTEXT", 1000)
     monkeypatch.setattr(spill, "_PIECE", 777)
     monkeypatch.setenv("FEDCOMP_STATE_DIR", str(tmp_path))
@@ -142,9 +136,9 @@ def test_groups_past_the_cap_on_memory_get_first_downloads_and_the_rest_keep_the
     lab = Lab(nodes=11)
     grid, models = lab.grid(), {c: drift(small_model(), c, 0) for c in range(11)}
     for _ in range(4):
-        before = [grid._run.ledger.clients[FIRST + c].bytes_down for c in range(11)]
+        before = [tally.bytes_down for tally in grid._run.ledger.clients.values()]
         sent, models = models, personal_round(grid, models)
-    after = [grid._run.ledger.clients[FIRST + c].bytes_down for c in range(11)]
+    after = [tally.bytes_down for tally in grid._run.ledger.clients.values()]
     assert (8 * np.subtract(after, before) / 50_200 < 3).tolist() == [True] * 8 + [False] * 3
-    assert len(grid._run.session._lineages()) == 8
+    assert len(grid._run.session._matchers["arrays"]._uses) == 8
     assert relative_error(lab.seen[10][-1]["layer.weight"], sent[10]["layer.weight"]) < 1e-4

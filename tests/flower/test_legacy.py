@@ -14,8 +14,8 @@ from flwr.server import strategy as legacy
 import fedcomp
 from fedcomp._flower import records
 from fedcomp_simulations.launch.superlink import private_environment
-from helpers import assert_same_model, relative_error
-from lab import FIRST, drift, small_model
+from helpers import assert_same_model, drift, relative_error, small_model
+from lab import FIRST
 from legacy_lab import LegacyLab, numbered, serve
 
 EITHER_SERVER = pytest.mark.parametrize("workflow", [False, True], ids=["server", "workflow"])
@@ -25,7 +25,7 @@ EITHER_SERVER = pytest.mark.parametrize("workflow", [False, True], ids=["server"
 def test_both_directions_shrink_and_the_start_comes_from_a_client(workflow, caplog):
     lab, plain = LegacyLab(), LegacyLab(mods=[])
     with caplog.at_level(logging.INFO, "flwr"):
-        final = lab.run(legacy.FedAvg(), 8, {}, workflow=workflow)
+        final = lab.run(legacy.FedAvg(), 8, {"aggregation": "mean"}, workflow=workflow)
     expected, start = plain.run(legacy.FedAvg(), 8, None), small_model()["layer.weight"]
     assert (
         relative_error(final["0"] - start, expected["0"] - start) < 1.3
@@ -40,7 +40,7 @@ def test_both_directions_shrink_and_the_start_comes_from_a_client(workflow, capl
 @EITHER_SERVER
 def test_a_compressed_grid_serves_a_legacy_server_too(workflow):
     lab = LegacyLab()
-    grid = fedcomp.CompressedGrid(lab.federation)
+    grid = fedcomp.CompressedGrid(lab.federation, aggregation="mean")
     lab.run(legacy.FedAvg(), 8, None, workflow=workflow, grid=grid)
     assert grid.traffic.rounds[-1].ratio > 15
     assert_same_model(lab.seen[0][-1], lab.seen[2][-1])

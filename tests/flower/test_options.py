@@ -9,8 +9,8 @@ from flwr.serverapp.strategy import FedAvg
 from test_secure import SecureLab, secaggplus_mod, stock
 
 import fedcomp
-from helpers import assert_identical, assert_same_model, normal, relative_error
-from lab import Lab, drift, exchange, small_model
+from helpers import assert_identical, assert_same_model, drift, normal, relative_error, small_model
+from lab import Lab, exchange
 from legacy_lab import LegacyLab
 
 MODEL = {

@@ -10,8 +10,8 @@ from flwr.clientapp import ClientApp
 import fedcomp
 from fedcomp._flower.records import to_arrays, to_record
 from fedcomp.testing import Federation
-from helpers import assert_same_model, normal, relative_error
-from lab import FIRST, Lab, drift, exchange, small_model
+from helpers import assert_same_model, drift, normal, relative_error, small_model
+from lab import FIRST, Lab
 
 WEIGHT = "layer.weight"
 
@@ -30,7 +30,9 @@ class Client:
 
         for register in app.train, app.evaluate, app.query:
             register()(handle)
-        self.grid = fedcomp.CompressedGrid(Federation(app, 1), seed=0, **options)
+        self.grid = fedcomp.CompressedGrid(
+            Federation(app, 1), seed=0, **{"aggregation": "mean"} | options
+        )
 
     def ask(self, sent, kind="train"):
         content, before = RecordDict({k: to_record(x) for k, x in sent.items()}), self.bytes_up
@@ -68,8 +70,9 @@ def test_a_record_with_no_counterpart_has_a_small_error_and_keeps_what_its_conte
         "zeros": np.zeros((900, 800)),
     }
     found, sent = third_reply(lambda _: network(1) | odd)
-    assert 1e-6 < relative_error(found["a"], sent["a"]) < 1e-4
-    np.testing.assert_allclose(found["variance"], sent["variance"], rtol=0.01)
+    assert relative_error(found["a"], sent["a"]) > 0
+    for name in "a", "variance":
+        np.testing.assert_allclose(found[name], sent[name], rtol=2**-10)
     exact = odd.keys() - {"variance"}
     assert_same_model(*({name: x[name] for name in exact} for x in (found, sent)))
 
@@ -77,13 +80,13 @@ def test_a_record_with_no_counterpart_has_a_small_error_and_keeps_what_its_conte
 @pytest.mark.parametrize(
     ("extra", "options"),
     [
-        (lambda _: {"gram": (x := normal(90, 90)) + x.T, "b": normal(10, 500)}, {}),
+        (lambda _: {"gram": (x := normal(90, 90)) + x.T}, {}),
         (lambda sent: {"copy": sent[WEIGHT] + normal(200, 250, scale=1e-4)}, {}),
         (lambda _: network(1), {"exact": "extra"}),
         (lambda _: network(1), {"exact": "a, b"}),
         (lambda _: network(1), {"preset": "lossless"}),
     ],
-    ids=["statistics", "a weight under another name", "by record", "by tensor", "lossless"],
+    ids=["symmetric", "a weight under another name", "by record", "by tensor", "lossless"],
 )
 def test_a_record_with_no_counterpart_that_must_be_exact_is(extra, options):
     assert_same_model(*third_reply(extra, **options))
@@ -134,28 +137,20 @@ def test_queries_are_rounded_only_on_request(option):
     assert len(client.grid.traffic.rounds) == (3 if option in (True, "true") else 1)
 
 
-def test_a_small_reply_that_replaces_its_tensor_is_precise_once_that_is_seen():
+def test_replies_that_replace_their_tensors_are_exact_unless_they_are_declared_changes():
     client, model = Client(lambda sent, call: {"m": network(call, 0.1**call / 10)}), network()
-    for call in range(4):
+    for _ in range(4):
         model = client.ask({"m": model})["m"]
-        assert relative_error(model["a"], client.replied[-1]["m"]["a"]) < (1e-3 if call else 0.2)
+        assert_same_model(model, client.replied[-1]["m"])
 
 
-def test_a_lone_matrix_or_a_single_round_or_flowers_own_mean_is_never_guessed_to_be_a_delta():
-    lab, small = Lab(lambda sent, *_: {n: network(1, 1e-3)[n] for n in sent}, 2), network(1, 1e-3)
-    assert (
-        relative_error(exchange(lab.grid(), {"a": network()["a"]}, [0])[0]["a"], small["a"]) < 1e-3
-    )
-    lab.run(network(), 2)
-    assert relative_error(lab.models[1]["a"], small["a"]) < 1e-3
-
-
-def test_a_variate_that_grew_from_zero_stays_precise_when_its_changes_become_small():
+def test_a_variate_beside_declared_changes_stays_precise():
     def answer(sent, call):
-        variate = normal(100, 120, seed=call, scale=1 if call == 1 else 0.01)
-        return {"m": network(call, 1e-3) | {"c": variate}}
+        variate = normal(100, 120, seed=call, scale=1)
+        return {"m": network(call, 1e-3) | {"c": variate - sent["m"]["c"]}}
 
-    client, model = Client(answer), network() | {"c": np.zeros((100, 120), "f4")}
+    client = Client(answer, aggregation="changes")
+    model = network() | {"c": np.zeros((100, 120), "f4")}
     for _ in range(5):
         found = client.ask({"m": model})["m"]
         model = {name: x + found[name] for name, x in model.items()}
@@ -163,20 +158,20 @@ def test_a_variate_that_grew_from_zero_stays_precise_when_its_changes_become_sma
     assert relative_error(found["a"], client.replied[-1]["m"]["a"]) > 0.01
 
 
-def test_weights_in_place_of_deltas_are_not_given_their_noise_and_masks_hold():
+def test_masks_hold_in_declared_changes():
     mask = normal(100, 120, seed=9) > 0
 
     def answer(sent, call):
         deltas = network(call, 1e-3) | {"frozen": 0 * sent["m"]["frozen"]}
-        return {"m": network(call) if call == 4 else deltas | {"a": deltas["a"] * mask}}
+        return {"m": deltas | {"a": deltas["a"] * mask}}
 
-    client, model = Client(answer), network() | {"frozen": normal(50, 50)}
+    client, model = Client(answer, aggregation="changes"), network() | {"frozen": normal(50, 50)}
     for _ in range(3):
         found = client.ask({"m": model})["m"]
         assert not found["a"][~mask].any()
         assert not found["frozen"].any()
         model = {name: x + found[name] for name, x in model.items()}
-    assert relative_error(client.ask({"m": model})["m"]["b"], network(4)["b"]) < 1e-3
+    assert 8 * client.cost < 2 * 24_000
 
 
 def advice_after(lab, model, tmp_path, caplog, rounds=3, **options):

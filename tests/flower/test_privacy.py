@@ -9,8 +9,8 @@ from flwr.serverapp import strategy as flower
 
 import fedcomp
 from fedcomp._flower import records
-from helpers import assert_same_model, normal
-from lab import FIRST, Lab, small_model
+from helpers import assert_same_model, normal, small_model
+from lab import FIRST, Lab
 from legacy_lab import LegacyLab, serve
 
 WEIGHT = "layer.weight"
@@ -182,7 +182,7 @@ def test_an_apps_own_clipping_norm_does_not_shorten_its_updates():
     assert length(records.to_arrays(result.arrays), small_model()) > 0.4
 
 
-def test_a_shared_norm_is_refused_behind_a_wrapper_of_ones_own_and_in_a_hand_written_loop():
+def test_a_shared_norm_is_refused_behind_a_wrapper_of_ones_own():
     class Mine(flower.FedAvg):
         def __init__(self, wrapped):
             super().__init__()
@@ -192,20 +192,6 @@ def test_a_shared_norm_is_refused_behind_a_wrapper_of_ones_own_and_in_a_hand_wri
     with pytest.raises(ValueError, match="would show each client"):
         fedcomp.CompressedStrategy(Mine(private), uplink="qsgd_max_norm")
     fedcomp.CompressedStrategy(private, uplink="qsgd_max_norm(norm=0.1)")
-    content = {"arrays": records.to_record(small_model()), "c": ConfigRecord({"clipping_norm": 1})}
-    with pytest.raises(ValueError, match="would show each client"):
-        Lab().grid(uplink="qsgd_max_norm").push_messages(
-            [Message(RecordDict(content), FIRST, "train")]
-        )
-
-
-def test_a_controller_that_privacy_leaves_blind_publishes_finely():
-    private = flower.DifferentialPrivacyServerSideFixedClipping(
-        flower.FedAvg(fraction_evaluate=0), 0, 99, 3
-    )
-    (lab := Lab()).run(small_model(), 5, private, preset="max")
-    before, exact, seen = (m[WEIGHT] for m in (*lab.models[-3:-1], lab.seen[0][-1]))
-    assert np.std(seen - exact) < np.std(exact - before) / 3
 
 
 def test_a_grid_heeds_the_privacy_wrapper_that_is_started_on_it():

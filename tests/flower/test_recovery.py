@@ -9,7 +9,6 @@ import bad_day
 import numpy as np
 import pytest
 import xxhash
-from fedcomp._session import nodes
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.server import strategy as legacy
@@ -17,10 +16,11 @@ from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
 from fedcomp._flower import records
+from fedcomp._session import nodes
 from fedcomp.testing import Federation
 from fedcomp_client import spill, storage
-from helpers import assert_same_model, normal
-from lab import FIRST, Lab, drift, exchange, messages, small_model
+from helpers import assert_same_model, drift, normal, small_model
+from lab import FIRST, Lab, exchange, messages
 from legacy_lab import LegacyLab
 
 WEIGHT = "layer.weight"

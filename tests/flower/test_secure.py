@@ -12,13 +12,15 @@ from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 import fedcomp
+from fedcomp._compressors.base import RAW
+from fedcomp._control.controller import Controller
+from fedcomp._control.plan import Conditions
+from fedcomp._downlink.publisher import Publisher
 from fedcomp._secagg import vectors
 from fedcomp._secagg.forecast import Forecast
 from fedcomp._secagg.plan import read_masked, write_masked
-from fedcomp._session.config import Config
-from fedcomp._wire.envelope import Kind, unseal
-from helpers import assert_identical, normal, relative_error
-from lab import drift, small_model
+from fedcomp._wire.envelope import Kind, open_envelope
+from helpers import assert_identical, drift, normal, relative_error, small_model
 from legacy_lab import LegacyLab, as_parameters, numbered
 
 MODS = fedcomp.compression_mod, fedcomp.secure_mod
@@ -156,7 +158,9 @@ def test_the_server_gets_only_masked_bits_and_what_stock_shows():
     assert {k: dict(record) for k, record in ours.items()} == {
         k: dict(r) for k, r in theirs.items()
     }
-    coarse = unseal(masked, Kind.MASKED, 3)[1]  # Unmasked, its integers would be nearly all equal.
+    coarse = open_envelope(masked, Kind.MASKED)[0][
+        1
+    ]  # Unmasked, its integers would be nearly all equal.
     assert len(zlib.compress(coarse, 9)) > len(coarse) == 50_000 / 4 * 6 / 8
 
 
@@ -288,14 +292,14 @@ def test_a_positive_matrix_stays_positive_in_the_sum():
 
 def summed(uplink, updates, weights, rounds):
     """Run the arithmetic alone, with masks that cancel, and return the mean change a round."""
-    forecast, rng = (
-        Forecast(Config.build(uplink=uplink), 8, 1000),
-        np.random.default_rng(0),
-    )
-    model = {name: np.zeros_like(x) for name, x in updates[0].items()}
+    forecast, rng = Forecast(None, 8, 1000), np.random.default_rng(0)
+    model = start = {name: normal(*x.shape, seed=77, scale=9) for name, x in updates[0].items()}
+    conditions = Conditions(uplink=uplink and fedcomp.from_spec(uplink), downlink=RAW)
+    asked = Controller().observe(model).plan(conditions)
     carried = [{} for _ in updates]
     for turn in range(rounds):
-        plan, totals, hidden = forecast.plan(model, len(updates)), [0, 0], [0, 0]
+        forecast.begin(len(updates))
+        plan, totals, hidden = forecast.plan(model, asked), [0, 0], [0, 0]
         for i, (update, weight) in enumerate(zip(updates, weights, strict=True)):
             reply = {name: model[name] + x for name, x in update.items()}
             found = vectors.contribute(plan, reply, model, weight, turn * 9999 + i, carried[i])
@@ -304,17 +308,19 @@ def summed(uplink, updates, weights, rounds):
             for j, x in enumerate(read_masked(write_masked(sent, plan), plan)[1:]):
                 totals[j], hidden[j] = totals[j] + x.astype(int), hidden[j] + masks[j]
         sums = [total - mask for total, mask in zip(totals, hidden, strict=True)]
-        model, norms = vectors.combine(plan, sums, sum(weights), model, model)
+        model, norms = vectors.combine(
+            plan, sums, sum(weights), Publisher().publish(model, asked, {})
+        )
         forecast.learn(plan, norms, weights)
-    return {name: x / rounds for name, x in model.items()}
+    return {name: (x - start[name]) / rounds for name, x in model.items()}
 
 
 @pytest.mark.parametrize("clients", [2, 9, 1000, 1100])
 def test_no_cohort_overflows_even_when_every_integer_is_at_its_limit(clients):
-    update = {"weight": np.sign(normal(20, 20)), "bias": np.float32([1e5, -1e5, 1e-5])}
+    update = {"weight": np.sign(normal(32, 32)), "bias": np.float32([1e5, -1e5, 1e-5])}
     found = summed("qsgd_max_norm(3, norm=1)", [update] * clients, [1000] * clients, 2)
     for name in update:
-        np.testing.assert_allclose(found[name], update[name], rtol=1e-5)
+        np.testing.assert_allclose(found[name], update[name], rtol=1e-5, atol=2e-6)
 
 
 @pytest.mark.parametrize(
@@ -324,11 +330,11 @@ def test_no_cohort_overflows_even_when_every_integer_is_at_its_limit(clients):
         ("nuqsgd_max_norm", 0.01),
         ("qsgd_max_norm_biased", 0.01),
         ("qsgdbp_all_reduce(2)", 0.03),
-        ("feedback(inner=global_rand_k_max_norm(4, k=100))", 0.01),
+        ("feedback(inner=global_rand_k_max_norm(4, k=256))", 0.01),
     ],
 )
 def test_summable_methods_give_the_weighted_mean(uplink, error):
-    updates, weights = [{"weight": normal(20, 20, seed=c)} for c in range(4)], [10, 200, 0, 3000]
+    updates, weights = [{"weight": normal(32, 32, seed=c)} for c in range(4)], [10, 200, 0, 3000]
     expected = np.average([update["weight"] for update in updates], 0, weights)
     assert relative_error(summed(uplink, updates, weights, 60)["weight"], expected) < error
 
@@ -361,66 +367,6 @@ def test_wrong_wrapping_is_explained():
             1,
             wrap=lambda s: legacy.DifferentialPrivacyClientSideFixedClipping(s, 1, 1, 3),
         )
-
-
-PACE = normal(200, 250, seed=99, scale=0.005)
-
-
-def steady(change=lambda u, call: u):
-    def train(model, client, call):
-        update = change(PACE + normal(200, 250, seed=[client, call], scale=0.005), call)
-        return {"0": model["0"] + update, "1": model["1"] + PACE[:, 0]}
-
-    return train
-
-
-def folded(train, rounds, mods=MODS, nodes=3):
-    """Return the lab, the traffic, and the weight that the strategy had after each round."""
-    lab, models = SecureLab(train, nodes, mods), []
-
-    def watch(strategy):
-        strategy.evaluate_fn = lambda _, arrays, config: models.append(arrays[0])
-        return strategy
-
-    workflow = fedcomp.CompressedSecAgg(stock(), preset="max", seed=0)
-    lab.serve(workflow, rounds, wrap=watch)
-    return lab, workflow.traffic, models
-
-
-def gain(moved, wanted):
-    return np.vdot(moved, wanted) / np.vdot(wanted, wanted)
-
-
-def test_max_folds_both_ways_without_bias_and_through_a_dropout():
-    mods = [at_stage(STAGES[2], drop_out, server_round="5"), *MODS]
-    lab, traffic, models = folded(steady(), 12, mods, nodes=4)
-    assert_identical(lab.seen[0][-1]["0"], models[-2])
-    assert gain(models[12] - models[2], 10 * PACE) == pytest.approx(1, abs=0.04)
-    assert traffic.rounds[-1].bytes_up < traffic.rounds[0].bytes_up / 3
-    assert traffic.rounds[-1].bytes_down / 4 < 5000
-
-
-def test_what_the_grid_of_a_fold_cannot_hold_arrives_later():
-    *_, models = folded(steady(lambda u, call: u * (6 if call == 5 else 1)), 10)
-    assert gain(models[5] - models[4], PACE) < 3
-    assert gain(models[10] - models[2], PACE) == pytest.approx(13, rel=0.05)
-
-
-def test_rows_that_stand_still_get_no_noise_of_the_fold_until_they_move():
-    def change(update, call):
-        update[: 10 if call < 5 else 5] = 0
-        return update
-
-    lab, _, models = folded(steady(change), 14)
-    assert_identical(lab.seen[0][-1]["0"][10:], models[-2][10:])
-    assert abs(models[4] - models[0])[:10].max() < 1e-6 > abs(models[-1] - models[0])[:5].max()
-    assert gain((models[14] - models[5])[5:10], 9 * PACE[5:10]) == pytest.approx(1, abs=0.2)
-
-
-def test_a_tensor_with_masked_entries_is_not_folded():
-    moves = normal(200, 250, seed=3) > 0
-    *_, models = folded(steady(lambda u, call: u * moves), 4)
-    assert abs(models[-1] - models[0])[~moves].max() < 1e-6
 
 
 def test_damaged_keys_are_a_dropout(caplog):

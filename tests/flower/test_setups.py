@@ -14,8 +14,8 @@ import fedcomp
 from fedcomp._flower.records import to_arrays, to_record
 from fedcomp.testing import Federation, _flower_internals
 from fedcomp_client import spill, storage
-from helpers import assert_same_model, relative_error
-from lab import FIRST, Lab, drift, exchange, messages, small_model
+from helpers import assert_same_model, drift, relative_error, small_model
+from lab import FIRST, Lab, exchange, messages
 
 
 @pytest.fixture
@@ -80,7 +80,10 @@ def test_a_mod_on_one_function_compresses_that_one_and_breaks_no_other(caplog):
         evaluated.append({name: x.numpy() for name, x in message.content["arrays"].items()})
         return Message(RecordDict({"m": MetricRecord({"loss": 1})}), reply_to=message)
 
-    grid, model = fedcomp.CompressedGrid(Federation(app, 1, raise_errors=False)), small_model()
+    grid, model = (
+        fedcomp.CompressedGrid(Federation(app, 1, raise_errors=False), aggregation="mean"),
+        small_model(),
+    )
     for _ in range(3):
         model = exchange(grid, model, [0])[0]
         exchange(grid, model, [0], "evaluate")

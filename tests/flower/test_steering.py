@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from fedcomp._sync import random_start
 from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg, FedMedian
@@ -10,8 +9,8 @@ from flwr.serverapp.strategy import FedAvg, FedMedian
 import fedcomp
 from fedcomp._flower import records
 from fedcomp.testing import Federation
-from helpers import assert_same_model, normal, relative_error
-from lab import FIRST, Lab, drift, exchange, messages, small_model
+from helpers import assert_same_model, drift, normal, relative_error, small_model
+from lab import FIRST, Lab, exchange
 
 WEIGHT = "layer.weight"
 CAP_KEY = "fedcomp-max-upload-bytes"
@@ -22,45 +21,6 @@ def late_bits(lab):
     rounds = lab.strategy.traffic.rounds[-5:]
     floats = sum(tally.float32_up for tally in rounds)
     return np.sum([(tally.bytes_up, tally.bytes_down) for tally in rounds], axis=0) * 32 / floats
-
-
-def walk(scale=1.0, pull=0.0):
-    """Training that wanders, and undoes this share of the distance from where it should be."""
-    start = small_model()
-
-    def train(model, client, call):
-        x = model[WEIGHT]
-        return {
-            WEIGHT: x
-            + normal(*x.shape, seed=[call, client], scale=0.002 * scale)
-            - pull * (x - start[WEIGHT])
-        }
-
-    return train
-
-
-def run_walk(rounds=20, nodes=4, **shape):
-    lab = Lab(walk(**shape), nodes)
-    lab.run({WEIGHT: small_model()[WEIGHT]}, rounds, preset="max")
-    return lab
-
-
-def test_a_model_that_moves_fast_for_its_size_gets_more_bits():
-    assert (late_bits(run_walk(scale=10)) > 2 * late_bits(run_walk())).all()
-
-
-def test_a_larger_cohort_gets_fewer_bits_each():
-    assert (
-        late_bits(run_walk(8, nodes=2, scale=10))[0]
-        > 2 * late_bits(run_walk(8, nodes=16, scale=10))[0]
-    )
-
-
-def test_training_that_fights_the_rounding_gets_finer_steps():
-    loose, stiff = run_walk(30), run_walk(30, pull=0.1)
-    gaps = [np.std(lab.seen[0][-1][WEIGHT] - lab.models[-2][WEIGHT]) for lab in (loose, stiff)]
-    assert gaps[1] < gaps[0] / 5
-    assert late_bits(stiff)[0] > 3 * late_bits(loose)[0]
 
 
 @pytest.mark.parametrize("preset", ["balanced", "max"])
@@ -109,31 +69,6 @@ def test_kernels_that_train_only_at_their_centre_are_sampled_fairly():
 
 def trained_looking():
     return {WEIGHT: normal(200, 250, scale=0.1) * np.exp(normal(200, 1, seed=1, scale=0.2))}
-
-
-def test_only_a_random_start_is_sent_roughly():
-    errors = []
-    for model in small_model(), trained_looking():
-        lab = Lab()
-        lab.run(model, 1, preset="max")
-        errors.append(relative_error(lab.seen[0][0][WEIGHT], model[WEIGHT]))
-    assert errors[0] > 0.1
-    assert errors[1] < 0.01
-
-
-@pytest.mark.parametrize(
-    ("x", "is_drawn"),
-    [
-        (normal(64, 16, 3, 3), True),
-        (np.random.default_rng(0).uniform(-1, 1, (128, 1568)), True),
-        (np.random.default_rng(0).laplace(size=(200, 250)), False),
-        (normal(200, 250) * np.exp(normal(250, seed=1, scale=0.1)), False),
-        (normal(200, 250) + 0.2, False),
-        (np.zeros((200, 250)), False),
-    ],
-)
-def test_random_starts_are_told_from_trained_weights(x, is_drawn):
-    assert bool(random_start.untrained({"w": x})) == is_drawn
 
 
 @pytest.mark.parametrize(
@@ -255,16 +190,8 @@ def test_a_strategy_that_needs_a_fine_uplink_is_named_when_the_ratio_is_missed(c
     lab = Lab()
     lab.run(small_model(), 4, FedMedian(fraction_evaluate=0), ratio=100)
     assert 3.5 < late_bits(lab)[0] < 4.5
-    assert "because FedMedian does not average" in caplog.text
+    assert "because the strategy does not average" in caplog.text
     assert "a fixed uplink" not in caplog.text
-
-
-def test_a_model_for_each_client_counts_as_one_round():
-    grid = Lab(nodes=8).grid()
-    for _ in range(6):
-        models = [{WEIGHT: normal(40, 40, seed=client)} for client in range(8)]
-        grid.send_and_receive([messages(model, [i])[0] for i, model in enumerate(models)])
-    assert grid._run.session._channels["arrays"].lineages[0].controller.rounds == 5
 
 
 @pytest.mark.parametrize("kind", ["evaluate", "query"])

@@ -10,8 +10,8 @@ from flwr.serverapp import strategy as flower
 
 import fedcomp
 from fedcomp._flower import records
-from helpers import assert_same_model, relative_error
-from lab import Lab, small_model
+from helpers import assert_same_model, relative_error, small_model
+from lab import Lab
 
 WEIGHT = "layer.weight"
 

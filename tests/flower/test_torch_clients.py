@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from fedcomp._sync import structure
 from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAdam, FedAvg
@@ -92,7 +91,7 @@ def test_little_but_compressed_bytes_leaves_the_device(device, copied, options, 
 
 
 @pytest.mark.parametrize("preset", ["balanced", "max"])
-def test_sketches_and_folds_spare_the_same_lines_on_the_device(device, request, preset):
+def test_sketches_spare_the_same_lines_on_the_device(device, request, preset):
     """Some rows stand still, some are slow, a few entries stand still in those, and one leaps."""
     update = normal(120, 130, seed=1, scale=0.01)
     update[:3], update[3:9], update[8, :50], update[50, 50] = 0, update[3:9] / 1000, 0, 0.12
@@ -116,15 +115,6 @@ def test_sketches_and_folds_spare_the_same_lines_on_the_device(device, request, 
     assert_same_model(actual, expected)
     assert on_device == traffic
     assert traffic.rounds[-1].bytes_up < (400 if preset == "max" else 4000)
-
-
-def test_a_positive_part_is_found_on_the_device(device, copied):
-    model = {name: normal(90, 80) for name in ("even", "rows", "columns")}
-    model |= {"long": normal(7001), "stretch": normal(7001)}
-    model["rows"][:5] = model["columns"][:, -4:] = model["stretch"][-70:] = 0.1
-    on_device = {name: torch.tensor(x, device=device) for name, x in model.items()}
-    assert structure.names_with_positive_part(on_device) == {"rows", "columns", "stretch"}
-    assert 0 < sum(copied) < 1000
 
 
 @pytest.mark.parametrize("uplink", [None, "quantize", "topk"])

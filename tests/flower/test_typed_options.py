@@ -5,7 +5,8 @@ from flwr.serverapp.strategy import FedAvg
 
 import fedcomp
 from fedcomp._session.config import Config
-from lab import FIRST, Lab, exchange, small_model
+from helpers import small_model
+from lab import FIRST, Lab, exchange
 
 
 @pytest.mark.parametrize(

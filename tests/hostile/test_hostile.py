@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import fedcomp
 from fedcomp._flower import records
 from fedcomp._wire.envelope import Kind, seal
-from helpers import MeanSign, normal, tamper
-from lab import Lab, exchange, small_model
+from helpers import MeanSign, normal, small_model, tamper
+from lab import Lab, exchange
 
 SEEDS = list(fuzz.seeds())
 VALUES = st.recursive(
@@ -97,7 +97,7 @@ def test_limits_admit_what_is_within_them():
     assert len(fedcomp.decode(data, max_bytes=400, max_tensors=2, max_depth=5)) == 2
 
 
-def forged_reply(change):
+def forged_reply(change, **options):
     def forge(message, context, call_next):
         reply = call_next(message, context)
         reply.content["arrays"] = records.pack(
@@ -105,26 +105,30 @@ def forged_reply(change):
         )
         return reply
 
-    return exchange(Lab(mods=[forge, fedcomp.compression_mod]).grid(), small_model(), [0])[0]
+    return exchange(Lab(mods=[forge, fedcomp.compression_mod]).grid(**options), small_model(), [0])[
+        0
+    ]
 
 
 @pytest.mark.parametrize(
     ("layout", "specs", "tensors", "cause"),
     [
         ([["layer.weight", 0, [2**31 - 1]]], [], [-1], "would expand"),
-        ([["new", 1, [2**15, 2**15]]], [], [[2, b""]], "would expand"),
-        ([["new", 1, [99]]], [], [[2, b""]], "should take"),
+        ([["new", 1, [2**15, 2**15]]], [], [[0, 0, 0, b"", b""]], "would expand"),
+        ([["new", 1, [99]]], [], [[0, 0, 0, b"", b""]], "should take"),
         ([["new", 1, [9]]], [], [-1], "no tensor of shape"),
         (None, [], [-(2**62)], "layout's 2 items"),
         (None, ["quantize(bits=16, levels=normal)"], [-2], "not asked for"),
-        (None, [], [[0, 1, 0x7F7F, b"\x0f\xff\xff"], -1], "layer.weight"),
+        (None, [], [[2, 2, None, 0, 1, 0x7F7F, b"\x0f\xff\xff"], -1], "layer.weight"),
     ],
 )
 def test_the_server_allocates_nothing_for_an_absurd_reply(layout, specs, tensors, cause):
-    forged_reply(lambda body: None)  # Loads the compiled code.
+    forged_reply(lambda body: None, uplink="entropy")  # Loads the compiled code.
     tracemalloc.start()
     try:
-        error = forged_reply(lambda body: body.__setitem__(slice(1, 4), [layout, specs, tensors]))
+        error = forged_reply(
+            lambda body: body.__setitem__(slice(1, 4), [layout, specs, tensors]), uplink="entropy"
+        )
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -43,13 +43,35 @@ def test_scaling_by_lines():
     assert_identical(x.reshape(-1), expected)
 
 
-@pytest.mark.parametrize("band", [0, 0.125])
-def test_moves_round_to_nearest_outside_the_band(band):
-    held = np.rint(normal(5001, scale=20)).astype(np.int8)
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_cells_and_their_centres(has_zeros):
+    x = np.float32([*normal(5001), -1e-44, 1e-44, 0.5, -0.5, *[0] * has_zeros])
+    integers = cpu.cells(x, 0.25, has_zeros)
+    np.testing.assert_array_equal(integers, np.floor(4 * x) + (x > 0) * has_zeros)
+    centres = (np.floor(4 * x) + 0.5) / 4 * (x != 0)
+    expected = np.select([centres <= -1.125, centres >= 2.125], [-7, 9], centres)
+    found = cpu.cell_centres(integers, 0.25, has_zeros, np.float32([-1.125, 2.125, -7, 9]))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("lag", [0, 0.25])
+def test_a_value_lags_unless_it_changes_its_sign_or_reaches_an_end(lag):
+    held = np.rint(normal(5001, scale=5)).astype(np.int8)
     x, moved = (held + normal(5001, seed=1, scale=0.6)) / 4, held.copy()
-    assert cpu.add_at(moved, *cpu.moves(x, held, 0.25, band))
-    stays = (abs(4 * x - held) <= 0.5 + band) & bool(band)
-    np.testing.assert_array_equal(moved, np.where(stays, held, np.rint(4 * x)))
+    assert cpu.add_at(moved, *cpu.cell_moves(x, held, 0.25, False, lag, np.int32([-8, 9])))
+    cells = np.floor(4 * x)
+    may_stay = ((x < 0) == (held < 0)) & (cells > -8) & (cells < 9)
+    stays = may_stay & (abs(4 * x - held - 0.5) < 0.5 + lag)
+    np.testing.assert_array_equal(moved, np.where(stays, held, cells))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_adding_an_update(dtype):
+    x, update = normal(5001, dtype=dtype), normal(5001, seed=1) * (normal(5001, seed=2) > 0)
+    expected = np.where(update == 0, x, (x + update).clip(-1, 2))
+    assert_identical(cpu.add_within(x, update, -1, 2), expected)
+    cpu.add_weighted(total := normal(5001), update, 4)
+    assert_identical(total, normal(5001) + 4 * update)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
@@ -61,14 +83,6 @@ def test_multiples_are_numpys_to_the_bit(dtype, step):
     with np.errstate(over="ignore"):
         expected = np.multiply(integers, np.float32(step), dtype=np.float32)
     assert_identical(cpu.multiples(integers, step), expected)
-
-
-@pytest.mark.parametrize("depth", [1, 16, 400])
-def test_positive_lines(depth):
-    x = normal(37, 301) + np.float32(2)
-    x[5], x[:, 7], x[5, 1], x[2, 9] = 1, 1, 0, np.nan
-    expected = (x[:depth] > 0).all(0).sum(), (x[:, :depth] > 0).all(1).sum()
-    assert cpu.positive_lines(x, depth) == expected
 
 
 def test_a_sum_that_wraps_is_reported():

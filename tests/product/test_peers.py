@@ -7,8 +7,8 @@ import pytest
 
 import fedcomp
 from fedcomp_simulations.benchmarks import methods
-from helpers import normal, relative_error
-from lab import Lab, small_model
+from helpers import normal, relative_error, small_model
+from lab import Lab
 
 
 def sent(x, spec, **options):

@@ -1,4 +1,4 @@
-"""Adds an update to a flat tensor, keeping each entry that it changes within a range."""
+"""Adds an update to a flat tensor, in one pass."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from fedcomp_kernels.reference import Floats
 
 
 def add_within(x: NDArray[Any], update: NDArray[Any], low: float, high: float) -> NDArray[Any]:
-    """Return the sum, in the wider of their types. Where the update is zero, it is ``x``."""
+    """Return the sum, in the wider type. Each entry that changes is kept within a range."""
     if len(x) != len(update):
         raise ValueError(f"{len(update)} values cannot be added to {len(x)}")
     kind = np.result_type(x, update).type
@@ -20,14 +20,11 @@ def add_within(x: NDArray[Any], update: NDArray[Any], low: float, high: float) -
     return values
 
 
-def add_weighted(
-    total: Floats, x: Floats, update: Floats, low: float, high: float, weight: float
-) -> None:
-    """Add to ``total`` a multiple of what :func:`add_within` would add to ``x``."""
-    if not len(total) == len(x) == len(update):
+def add_weighted(total: Floats, update: Floats, weight: float) -> None:
+    """Add a multiple of an update to ``total``, in place."""
+    if len(total) != len(update):
         raise ValueError(f"{len(update)} values cannot be added to {len(total)}")
-    terms = frozen(x, float32), frozen(update, float32), float32(low), float32(high)
-    _add_weighted(total, *terms, float32(weight))
+    _add_weighted(total, frozen(update, float32), float32(weight))
 
 
 @compiled
@@ -37,7 +34,6 @@ def _add_within(x: Any, update: Any, low: Any, high: Any, values: Any) -> None:
 
 
 @compiled
-def _add_weighted(total: Any, x: Any, update: Any, low: Any, high: Any, weight: Any) -> None:
-    for i in range(len(x)):
-        change = min(max(update[i], low - x[i]), high - x[i]) if update[i] else float32(0)
-        total[i] += weight * change
+def _add_weighted(total: Any, update: Any, weight: Any) -> None:
+    for i in range(len(total)):
+        total[i] += weight * update[i]

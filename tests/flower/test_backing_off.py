@@ -8,8 +8,8 @@ from flwr.serverapp.strategy import FedAvg, FedMedian
 
 import fedcomp
 from fedcomp._flower.records import to_arrays, to_record
-from helpers import normal, relative_error
-from lab import FIRST, Lab, drift, small_model
+from helpers import drift, normal, relative_error, small_model
+from lab import FIRST, Lab
 
 SHAPE = 50, 60
 GOALS = [normal(*SHAPE) + normal(*SHAPE, seed=1 + client) for client in range(3)]

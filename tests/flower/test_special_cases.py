@@ -9,8 +9,8 @@ from flwr.serverapp.strategy import FedAvgM
 import fedcomp
 from fedcomp._flower.records import to_record
 from fedcomp.testing import Federation
-from helpers import assert_same_model, normal, relative_error
-from lab import Lab, drift, exchange, small_model
+from helpers import assert_same_model, drift, normal, relative_error, small_model
+from lab import Lab, exchange
 
 WEIGHT = "layer.weight"
 
