@@ -26,9 +26,8 @@ class Preset:
     # The noise of one reply over its own energy. It ends the feedback between noise and movement
     # where a strategy magnifies the mean.
     reply_noise: float
-    # That noise in the first rounds, before the response is known, and the number of those rounds.
+    # That noise in the first reply, before the response is known.
     trial_noise: float
-    trial_rounds: int
     # That noise under clipping on the clients. Scaling a noisy update back to the norm shrinks it.
     clipped_noise: float
     # A weight's step over its mean magnitude: in the first download, and at most.
@@ -41,30 +40,28 @@ class Preset:
 
 
 BALANCED = Preset(
-    uplink_undone=0.004,
+    uplink_undone=0.003,
     downlink_undone=0.016,
     uplink_noise=3,
-    downlink_noise=8,
+    downlink_noise=48,
     reply_noise=4,
     trial_noise=1 / 16,
-    trial_rounds=2,
     clipped_noise=0.033,
     first_step=1 / 8,
-    largest_step=0.4,
+    largest_step=0.25,
     tiny_values=256,
     summed_bits=3,
 )
 MAX = Preset(
-    uplink_undone=0.016,
+    uplink_undone=0.01,
     downlink_undone=0.064,
     uplink_noise=10,
-    downlink_noise=60,
+    downlink_noise=400,
     reply_noise=14,
     trial_noise=1,
-    trial_rounds=1,
     clipped_noise=0.1,
-    first_step=0.35,
-    largest_step=1,
+    first_step=0.25,
+    largest_step=0.3,
     tiny_values=32,
     summed_bits=2,
 )
@@ -126,8 +123,8 @@ class ControlLimits:
     # The factor by which a step must be off before it changes. Halving one costs a bit a value.
     step_slack: float = 1.7
     # A published value stays until it is this many moves past its cell, or this many steps.
-    lag_in_moves: float = 1
-    lag_in_steps: float = 1 / 4
+    lag_in_moves: float = 1 / 2
+    lag_in_steps: float = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -136,7 +133,7 @@ class ReplyLimits:
 
     # Its noise over the variance of the tensor. More would be cut off at the tensor's range.
     noise_over_variance: float = 1 / 4
-    # Below this noise over its energy, a fine reply is as short as a lossy one.
+    # Below this noise over its energy, a fine reply with as little is about as short.
     least_noise: float = 2**-14
     # The share of a first reply's energy that may be the undoing of the first download's error.
     undoing: float = 1 / 2

@@ -60,7 +60,8 @@ class Bare:
         for _ in range(rounds):
             replies = self.exchange(self.models[-1])
             weights = [self.weights[node] for node in replies]
-            self.models.append(mean(list(replies.values()), weights) if replies else model)
+            averaged = replies and mean(list(replies.values()), weights)
+            self.models.append(averaged or self.models[-1])
         return self.models[-1]
 
     def exchange(self, model, nodes=None, task=Task.TRAIN, handler="train"):
@@ -93,7 +94,8 @@ class Bare:
         return [True] * len(attempts)
 
     def answer(self, node, payloads, task):
-        client = ClientSession(ClientState(self.storages[node], run_id=1), node, self.checkpoint)
+        state = ClientState(self.storages[node], run_id=1)
+        client = ClientSession(state, node, self.checkpoint, partition=node)
         received = client.receive(payloads)
         if isinstance(received, Missed):
             return Reply(miss=received.payload)

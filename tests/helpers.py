@@ -117,3 +117,23 @@ class MeanSign(fedcomp.Compressor):
         size, signs = parts
         positive = np.unpackbits(signs, count=int(np.prod(shape))).reshape(shape)
         return np.where(positive, size, -size) * self.gain
+
+
+def pulled(start, stiffness, pace=0.002):
+    """Return training with a known response: a walk that is pulled back to ``start``.
+
+    All clients take the same step, so the model's move has an energy of about ``pace`` squared.
+    """
+
+    def train(model, client, call):
+        steps = (normal(*x.shape, seed=[call, i], scale=pace) for i, x in enumerate(model.values()))
+        return {
+            name: (x + step - stiffness * (x - start[name])).astype(x.dtype)
+            for (name, x), step in zip(model.items(), steps, strict=True)
+        }
+
+    return train
+
+
+def energy(x):
+    return np.mean(np.square(x, dtype=float))

@@ -33,8 +33,6 @@ class Controller:
     ----------
     clients
         The effective number of clients in the latest mean: (Σw)² / Σw².
-    lossy_rounds
-        How many rounds of replies have been lossy.
     is_trained
         Whether the latest model came of training the one before.
     last_plan
@@ -43,7 +41,6 @@ class Controller:
 
     tensors: Mapping[str, TensorHistory] = field(default_factory=dict)
     clients: float = 1
-    lossy_rounds: int = 0
     is_trained: bool = False
     last_plan: RoundPlan | None = None
 
@@ -92,12 +89,10 @@ class Controller:
             return replace(self, tensors=kept, last_plan=plan)
         tensors = dict(zip(model, parallel.each(advance, model, total), strict=True))
         responses = _responses(tensors)
-        was_lossy = plan and any(t.upload is Treatment.LOSSY for t in plan.tensors.values())
         squares = sum(weight**2 for weight in weights)
         return Controller(
             {name: found.judged(responses[name]) for name, found in tensors.items()},
             sum(weights) ** 2 / squares if squares else self.clients,
-            self.lossy_rounds + bool(was_lossy and weights),
             bool(weights and moved),
             plan,
         )
@@ -106,7 +101,6 @@ class Controller:
         """Return how to send the latest model, and how clients should answer it."""
         responses, histories = _responses(self.tensors), self.tensors.values()
         record = _Record.of(histories, conditions.preset.tiny_values)
-        is_on_trial = self.lossy_rounds < conditions.preset.trial_rounds
 
         def plan_tensor(name: str, found: TensorHistory) -> TensorPlan:
             reasons = list(self._reasons(name, conditions, responses[name], record))
@@ -120,11 +114,10 @@ class Controller:
             )
             last = self.last_plan.tensors.get(name) if self.last_plan else None
             response = responses[name].at_most
-            plan = levels.with_step(plan, last, found.move, response, conditions)
+            plan = levels.with_step(plan, last, found, response, conditions)
             if plan.upload is not Treatment.LOSSY:
                 return plan
-            move = None if is_on_trial else found.move
-            return levels.with_noise(plan, move, response, self.clients, conditions)
+            return levels.with_noise(plan, found.move, response, self.clients, conditions)
 
         is_coarse = conditions.is_query or (
             record.trains_weights and conditions.aggregation is Aggregation.MEAN

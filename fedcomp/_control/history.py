@@ -62,6 +62,7 @@ class TensorHistory:
     is_discrete: bool = False
     has_structure: bool = False
     was_integer: bool = False
+    began_at_zero: bool = False
     move: Move | None = None
     still_rounds: int = 0
     response: Estimate = Estimate()  # noqa: RUF009 (a tuple)
@@ -73,7 +74,7 @@ class TensorHistory:
 
     @classmethod
     def of(cls, x: Array) -> "TensorHistory":
-        return cls(x, None).with_values(x)
+        return cls(x, None, began_at_zero=not x.any()).with_values(x)
 
     def with_values(self, x: Array) -> "TensorHistory":
         was_integer = self.was_integer or x.dtype.kind in "biu"
@@ -135,10 +136,8 @@ class TensorHistory:
         # Both are scaled alike, so that float32 can hold them however small they are.
         unit = 2.0 ** math.frexp(self.move.size)[1]
         move = sample(self.values, stride) - old
-        nearest, move, error = (
-            tensors.cast(y / unit, tensors.FLOAT32) for y in (nearest, move, error)
-        )
-        mean, standard_error = measure(probe := Probe(nearest, move), error, self.probe)
+        probe = Probe(*(tensors.cast(y / unit, tensors.FLOAT32) for y in (nearest, error, move)))
+        mean, standard_error = measure(probe, self.probe)
         response = self.response.followed_by(Estimate(mean / share, standard_error / share))
         first = self.first_download if before.move else (before.values, sent)
         return replace(self, probe=probe, response=response, first_download=first)
@@ -147,7 +146,7 @@ class TensorHistory:
         """Make it exact for a while if the response shows that it is not being trained."""
         if not (self.move and self.probe) or self.exact_rounds:
             return self
-        error, move = (tensors.energy(x) for x in self.probe)
+        error, move = tensors.energy(self.probe.error), tensors.energy(self.probe.move)
         if response.at_least <= CONTROL.solved_response or error < CONTROL.telling_error * move:
             # An app's sums show from the second move on.
             is_cleared = response.at_most < CONTROL.solved_response and self.move.count > 2

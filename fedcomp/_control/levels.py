@@ -11,14 +11,14 @@ from fedcomp._compressors.parts.normal_rounding import noise_at
 from fedcomp._tuning import CONTENT, CONTROL, MAX
 from fedcomp._wire.steps import step_code, step_value
 
-from .history import Move
+from .history import Move, TensorHistory
 from .plan import Conditions, Noise, TensorPlan, Treatment
 
 
 def with_noise(
     plan: TensorPlan, move: Move | None, response: float, clients: float, conditions: Conditions
 ) -> TensorPlan:
-    """Add the noise of a lossy reply. Without a ``move``, the tensor is still on trial."""
+    """Add the noise of a lossy reply. Before its first ``move``, a tensor has earned none."""
     preset = conditions.preset
     if isinstance(conditions.uplink, Compressor):
         return plan
@@ -32,9 +32,12 @@ def with_noise(
     earned = share * min(preset.uplink_undone / response, preset.uplink_noise)
     if not conditions.moves_by_the_mean:  # Then assume that the updates are unrelated.
         return replace(plan, noise=Noise(most=earned), noise_in_move=earned)
+    # Where updates cancel, E is tiny, so noise may go by one update's energy instead. Such noise
+    # never dies away, so it is only for a tensor that hardly responds.
+    cancelling = CONTROL.cancelling_noise if response <= preset.uplink_undone else 0
     noise = Noise(
         math.sqrt(clients * earned * move.signal),
-        least=clients * CONTROL.cancelling_noise * min(preset.uplink_undone / response, 1) ** 2,
+        least=clients * cancelling,
         most=min(clients * earned, preset.reply_noise),
     )
     return replace(plan, noise=noise, noise_in_move=earned)
@@ -43,7 +46,7 @@ def with_noise(
 def with_step(
     plan: TensorPlan,
     last: TensorPlan | None,
-    move: Move | None,
+    history: TensorHistory,
     response: float,
     conditions: Conditions,
 ) -> TensorPlan:
@@ -51,7 +54,7 @@ def with_step(
     preset, setting, content = conditions.preset, conditions.downlink, plan.content
     if not content or plan.download is Treatment.EXACT:
         return plan
-    ideal = math.inf
+    ideal, move = math.inf, history.move
     if move and setting is None:
         earned = min(preset.downlink_undone / response, preset.downlink_noise)
         ideal = math.sqrt(12 * earned * move.usual_signal)  # Rounding's error is step / √12.
@@ -64,8 +67,8 @@ def with_step(
         ideal = largest = first * content.magnitude
     else:
         largest = (MAX if setting else preset).largest_step * content.magnitude
-        # A tensor that grows from zero is small beside its moves, and bears an error of one.
-        largest = max(largest, math.sqrt(12 * move.usual_signal))
+        if history.began_at_zero:  # It is only the sum of its moves, and bears an error of one.
+            largest = max(largest, math.sqrt(12 * move.usual_signal))
         ideal = _step_for_bits(setting) * move.size if setting else ideal
     held = last.step if last and last.download is Treatment.LOSSY else None
     step = _settled(min(ideal, largest), held)

@@ -36,11 +36,15 @@ class Estimate(NamedTuple):
         return max(abs(self.mean) - CONTROL.significance * self.error, 0)
 
     def followed_by(self, latest: "Estimate") -> "Estimate":
-        """Add a round's evidence. If that contradicts the earlier rounds, start again from it."""
-        chance = CONTROL.significance * math.hypot(self.error, latest.error)
-        if abs(latest.mean - self.mean) > chance:
-            return latest
-        return pooled([self._replace(error=self.error / CONTROL.response_memory**0.5), latest])
+        """Add a round's evidence.
+
+        A larger response that contradicts the earlier rounds replaces them. A smaller one would
+        earn noise, so it only takes them down to the weight of one round.
+        """
+        error = self.error / CONTROL.response_memory**0.5
+        if abs(latest.mean - self.mean) > CONTROL.significance * math.hypot(error, latest.error):
+            error = math.inf if abs(latest.mean) > abs(self.mean) else max(error, latest.error)
+        return pooled([self._replace(error=error), latest])
 
     def beside(self, pool: "Estimate") -> "Estimate":
         """Return the estimate for the whole model, as far as this tensor's own admits it."""
@@ -49,8 +53,13 @@ class Estimate(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """Samples of one round, as float32: the error of rounding to nearest, and the next move."""
+    """Samples of one round, as float32.
 
+    They are the error of rounding to nearest, the error that clients were really sent, and the
+    model's next move.
+    """
+
+    nearest: Array
     error: Array
     move: Array
 
@@ -63,31 +72,41 @@ def pooled(estimates: Iterable[Estimate]) -> Estimate:
     return Estimate(sum(weight * mean for weight, mean in weighted) / total, total**-0.5)
 
 
-def measure(latest: Probe, published_error: Array, earlier: Probe | None) -> Estimate:
-    """Return the negated slope of the move on the error that clients were really sent.
+def measure(latest: Probe, earlier: Probe | None) -> Estimate:
+    """Return the negated slope of the move on the error.
 
     A published value may lag behind its drift, which would look like a response. So the error of
     rounding to nearest, which knows nothing of drift, serves as an instrument for the real one.
-    What the ``earlier`` round explains is taken out of both sides first. That removes the drift,
-    and makes the rounds' estimates independent.
+    What the ``earlier`` round explains is taken out first. That removes the drift, and makes the
+    rounds' estimates independent.
     """
-    probe, move = latest
+    probe, error, move = latest
     if earlier and len(earlier.move) == len(move):
-        probe, move = _without(probe, earlier.error), _without(move, earlier.move)
+        for known in earlier.nearest, earlier.move:
+            probe = _less(probe, _slope(probe, known), known)
+        # The earlier move holds the response to the earlier error, so the two go out together.
+        persistence = _slope(move, earlier.move)
+        move, error = (
+            _less(move, persistence, earlier.move),
+            _less(error, persistence, earlier.error),
+        )
     energy = dot(probe, probe)
-    if energy <= _SMALLEST_ERROR * dot(latest.error, latest.error):
+    if energy <= _SMALLEST_ERROR * dot(latest.nearest, latest.nearest):
         return Estimate()
     probe = np.divide(probe, math.sqrt(energy), dtype=float).astype(np.float32)
-    squares, shown = probe * probe, dot(probe, published_error)
+    squares, shown = probe * probe, dot(probe, error)
     if shown <= 0 or _FEWEST_VALUES * dot(squares, squares) > 1:
         return Estimate()
     slope = dot(probe, move)
     residuals = (move - np.float32(slope) * probe) * probe
-    error = math.sqrt(dot(residuals, residuals)) / shown
-    return Estimate(-slope / shown, max(error, _SMALLEST_ERROR))
+    spread = math.sqrt(dot(residuals, residuals))
+    return Estimate(-slope / shown, max(spread / shown, _SMALLEST_ERROR))
 
 
-def _without(x: Array, direction: Array) -> Array:
+def _slope(x: Array, direction: Array) -> float:
     energy = dot(direction, direction)
-    share = dot(x, direction) / energy if energy else 0
-    return np.asarray(x - np.multiply(share, direction, dtype=float), np.float32)
+    return dot(x, direction) / energy if energy else 0
+
+
+def _less(x: Array, multiple: float, y: Array) -> Array:
+    return np.asarray(x - np.multiply(multiple, y, dtype=float), np.float32)

@@ -16,7 +16,7 @@ from fedcomp._downlink.publisher import Publisher
 from fedcomp._uplink.unpacked import without_rounding
 
 # The bytes that are kept for each value that is measured, and for each tensor.
-_MEASUREMENTS, _BOOKKEEPING = 8, 4096
+_MEASUREMENTS, _BOOKKEEPING = 12, 4096
 
 
 @dataclass

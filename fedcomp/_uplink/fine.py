@@ -19,14 +19,17 @@ from fedcomp._wire.fields import PayloadError, expect_list
 from .fields import Change, read_where, write_where
 
 
-def encode(x: Array, sent: Array | None, bits: int) -> list[Any] | None:
-    """Return None if the tensor's type has too few bits to spare. ``sent`` has that type."""
+def encode(x: Array, sent: Array | None, bits: int, *, is_rough: bool = False) -> list[Any] | None:
+    """Return None if the tensor's type has too few bits to spare. ``sent`` has that type.
+
+    If that ``is_rough``, a value would carry its error to the server, so only zeros go as values.
+    """
     if x.dtype.itemsize < 4:
         return None
     smaller, is_value = x, np.zeros(0, bool)
     if sent is not None:
         update = x - sent
-        is_value = (np.abs(x) <= np.abs(update)) & (update != 0)
+        is_value = (np.abs(x) <= (0 if is_rough else np.abs(update))) & (update != 0)
         smaller = np.where(is_value, x, update)
     lattice = fine_lattice(smaller, bits, 2 * float(x.std(dtype=float)) * 2.0**-bits)
     if lattice == EXACT:

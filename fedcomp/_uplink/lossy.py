@@ -30,6 +30,9 @@ from .fields import Change, read_where, write_where
 _SKETCH = Sketch()
 # Rows and columns take turns to leave the block or come back, this often.
 _TURNS = 3
+# A sketch may give exactly zero for an entry that changed. Adding this marks it as changed, so
+# that it is kept within the reply's range, and is too little to alter any value.
+_TRACE = np.float32(2.0**-120)
 
 
 class Update(NamedTuple):
@@ -184,6 +187,7 @@ def _read_rest(field: object, size: int, scales: LineScales | None) -> Array:
 
 def _read_block(sketch: object, still: object, shape: Shape) -> Array:
     block = _SKETCH.decompress_array(expect(sketch, list, "the sketch"), shape)
+    block += _TRACE
     if (where := read_where(still, block.size)) is not None:
         block.reshape(-1)[where] = 0
     return block

@@ -28,7 +28,7 @@ def without_rounding(model: Mapping[str, Array], last: Publication) -> Mapping[s
             start = sample(last.exact[name], stride)
             error, move = (y - start for y in (held.sample(stride), sample(x, stride)))
             error, move = (tensors.cast(y, tensors.FLOAT32) for y in (error, move))
-            responses.append(measure(Probe(error, move), error, None))
+            responses.append(measure(Probe(error, error, move), None))
             names.append(name)
     response = pooled(responses)
     if response.mean > 0 or response.at_least < CONTROL.solved_response:

@@ -16,7 +16,7 @@ from fedcomp._content import exactness
 from fedcomp._content.halves import as_loaded
 from fedcomp._content.movement import is_nudge, was_nudged
 from fedcomp._control.plan import Treatment
-from fedcomp._lattice.lattices import Stepped
+from fedcomp._lattice.lattices import Cells, Stepped
 from fedcomp._lattice.tensor import LatticeTensor, Version, digest_of, layout_of
 from fedcomp._payload.methods import Methods
 from fedcomp._tuning import CONTROL, FINE, REPLY
@@ -102,17 +102,19 @@ class _Writer:
         self.clipped_noise = _clipped_noise(reply, base, terms)
         updates, samples = self._updates()
         found = profiles(reply, updates)
+        trained = [
+            allowed[name].treatment
+            for name, profile in found.items()
+            if choice.trains(allowed[name], profile, are_changes=terms.are_changes)
+        ]
         self._setting = choice.Setting(
-            any(
-                choice.trains(allowed[n], p, are_changes=terms.are_changes)
-                for n, p in found.items()
-            ),
+            bool(trained),
             any(p.energy and not is_nudge(p.energy, p.spread) for p in found.values()),
             terms.are_changes,
             terms.is_forced or is_capped,
             bool(compressor),
         )
-        is_coarse = self._setting.is_forced or (terms.is_averaged and self._setting.trains_weights)
+        is_coarse = self._setting.is_forced or (terms.is_averaged and Treatment.LOSSY in trained)
         self._fine_bits = FINE.bits_beside_weights if is_coarse else FINE.bits
         queued: dict[str, tuple[Base, lossy.Update]] = {}
         for name, x in batches.fetch({n: x for n, x in reply.items() if n not in found}).items():
@@ -154,10 +156,13 @@ class _Writer:
             self.fields[name] = _exact_field(tensors.to_host(x), held, Base.NONE)
             return None
         treatment, start = choice.choose(self._allowed[name], profile, self._setting)
+        bits = self._fine_bits
         if treatment is Treatment.LOSSY and (left := self._for_lossy(name, update, profile, start)):
-            return start, left
+            if self._setting.has_method or left.noise >= REPLY.least_noise:
+                return start, left
+            bits = max(bits, math.ceil(-math.log2(left.noise or 2.0**-128) / 2))
         host = tensors.to_host(x)
-        parts = None if treatment is Treatment.EXACT else self._fine(host, held, start)
+        parts = None if treatment is Treatment.EXACT else self._fine(host, held, start, bits)
         self.fields[name] = (
             [Treatment.FINE.value, start.value, *parts]
             if parts
@@ -165,17 +170,18 @@ class _Writer:
         )
         return None
 
-    def _fine(self, x: Array, held: LatticeTensor, start: Base) -> list[Any] | None:
+    def _fine(self, x: Array, held: LatticeTensor, start: Base, bits: int) -> list[Any] | None:
         """A half-precision model's bits are fewer than fine ones, even if it replies in float32."""
         sent = tensors.cast(held.values(), x.dtype)
         if _needs_every_bit(x) or not tensors.identical(as_loaded(sent, x), sent):
             return None
-        return fine.encode(x, None if start is Base.NONE else sent, self._fine_bits)
+        is_rough = start is Base.SERVER and isinstance(held.lattice, Cells)
+        return fine.encode(x, None if start is Base.NONE else sent, bits, is_rough=is_rough)
 
     def _for_lossy(
         self, name: str, update: Tensor, profile: ReplyProfile, start: Base
     ) -> lossy.Update | None:
-        """Return None if the noise is too little for lossy coding to pay."""
+        """Return None if the update is too large or too small for the lossy coder's float32."""
         x, lattice = self._reply[name], self._base[name].lattice
         bounds = zeros = None
         if start is Base.NONE:  # A change has no range to keep, and its noise is over itself.
@@ -194,8 +200,7 @@ class _Writer:
             return None
         noise = self._noise(name, profile, start)
         scales = lattice.scales if isinstance(lattice, Stepped) else None
-        found = lossy.Update(update, profile, noise, scales, bounds, zeros)
-        return found if noise >= REPLY.least_noise else None
+        return lossy.Update(update, profile, noise, scales, bounds, zeros)
 
     def _noise(self, name: str, profile: ReplyProfile, start: Base) -> float:
         noise = self._allowed[name].noise.over(profile.energy / profile.size)

@@ -2,60 +2,77 @@
 
 import numpy as np
 import pytest
-from fedcomp._rate.controller import DownlinkTarget, TensorLimits
-from fedcomp._wire.versions import VERSION
 
+from bare import Bare
+from fedcomp._content.weights import examine
+from fedcomp._control.plan import Conditions, Reason, RoundPlan, TensorPlan
 from fedcomp._downlink.changes import cost
+from fedcomp._downlink.checkpoints import Checkpoint
+from fedcomp._downlink.publication import Inventory
 from fedcomp._downlink.publisher import Publisher
-from helpers import normal
+from fedcomp._tuning import CONTENT, CONTROL
+from helpers import drift, energy, normal, pulled, relative_error
+from thresholds import guards
 
 START = normal(300, 300, scale=0.1) * np.exp(normal(300, 1, seed=1, scale=0.2))
 
 
-def target(step, *, may_lag=True, undone=1):
-    """Its limit on the error gives this step."""
-    limits = {"w": TensorLimits(1, step / 12**0.5, step / 12**0.5, undone)}
-    return DownlinkTarget(0.3, 3, min_bytes=0, tensors=limits, first_step=1 / 8, may_lag=may_lag)
-
-
-def walk(steps, pace, **options):
-    publisher, x = Publisher(), START
-    found = [publisher.publish({"w": x}, target(steps[0], **options))]
+def walk(steps, pace):
+    publisher, x, found = Publisher(), START, []
     for index, step in enumerate(steps):
         x = x + normal(*x.shape, seed=index + 2, scale=pace)
-        found.append(publisher.publish({"w": x}, target(step, **options)))
+        plan = TensorPlan(Reason.WEIGHT, Reason.WEIGHT, examine(x), step)
+        found.append(publisher.publish({"w": x}, RoundPlan(Conditions(), {"w": plan}, 10), {}))
     return found
 
 
 def bits(publication, held=None):
-    (route,) = publication.route(held and held.digest, (), VERSION).tensors
+    (route,) = publication.route(Inventory(held and held.digest)).tensors
     return 8 * sum(map(cost, route)) / START.size
 
 
-def error(publication):
-    return np.std(publication.version["w"].values() - publication.exact["w"])
-
-
-def test_values_that_waver_cost_less_for_hardly_more_error():
-    lazy, eager = (walk([0.01] * 12, 0.001, may_lag=may_lag) for may_lag in (True, False))
-    assert bits(lazy[-1], lazy[-2]) < 0.7 * bits(eager[-1], eager[-2])
-    assert error(lazy[-1]) < 1.05 * error(eager[-1])
-
-
 def test_a_coarser_step_costs_little():
-    *_, before, after = walk([0.01] * 3 + [0.02], 0.001)
-    assert after.version["w"].plain_step > 1.9 * before.version["w"].plain_step
-    assert bits(after, before) < 0.35
-
-
-def test_a_small_learning_rate_keeps_the_first_step_until_the_error_could_matter():
-    first, *_, early = walk([1e-4] * 3, 2e-4, undone=0.001)
-    assert early.version["w"].plain_step == first.version["w"].plain_step
-    assert bits(first) < 5.6
-    assert walk([1e-4] * 3, 2e-4)[-1].version["w"].plain_step < 2e-4
+    *_, before, usual, coarser = walk([2**-7] * 3 + [2**-6], 0.001)
+    assert bits(coarser, usual) < bits(usual, before)
 
 
 @pytest.mark.parametrize("steps", [[0.2, 0.05] * 6, [0.01, 0.3, 0.01, 0.24], [0.24] * 30])
 def test_a_stale_client_never_pays_more_than_a_new_one(steps):
     *earlier, last = walk(steps, 0.02)
     assert max(bits(last, held) for held in earlier) <= bits(last)
+
+
+@guards(CONTROL, lag_in_moves=0, lag_in_steps=0)
+def test_values_that_waver_are_not_sent_again_and_again():
+    (run := Bare(pulled({"w": START}, 0, 0.002))).run({"w": START}, 12)
+    step = run.plans[-1].tensors["w"].step
+    assert run.bits("down") < 0.5
+    assert energy(run.seen[0][-1]["w"] - run.models[-2]["w"]) < 1.15 * step**2 / 12
+
+
+@guards(CONTROL, step_slack=1, movement_memory=0)
+def test_the_step_holds_while_the_movement_wavers():
+    def train(model, client, call):
+        return pulled({"w": START}, 0.02, 0.001 * (1, 1.4, 1, 2.2)[call % 4])(model, client, call)
+
+    (run := Bare(train)).run({"w": START}, 18)
+    assert len({plan.tensors["w"].step for plan in run.plans[6:]}) == 1
+
+
+def test_the_step_follows_a_falling_learning_rate():
+    def train(model, client, call):
+        return pulled({"w": START}, 0, 0.002 * 0.6**call)(model, client, call)
+
+    (run := Bare(train)).run({"w": START}, 12)
+    move = energy(run.models[-1]["w"] - run.models[-2]["w"])
+    assert energy(run.seen[0][-1]["w"] - run.models[-2]["w"]) < 400 * move
+
+
+@guards(CONTENT, harmless_step=1)
+def test_a_first_download_from_a_checkpoint_is_free_and_close():
+    start = {"w": normal(1024, 1024, scale=0.1)}
+    run = Bare(drift, nodes=1)
+    run.checkpoint = Checkpoint(lambda: start)
+    run.run(start, 1)
+    assert run.traffic.bytes_down < 300
+    assert relative_error(run.seen[0][0]["w"], start["w"]) < 2e-5

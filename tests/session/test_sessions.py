@@ -1,60 +1,54 @@
-"""The protocol without Flower, and the negotiation of its format."""
+"""The protocol without Flower: faults on the way, and peers of another release."""
 
 import subprocess
 import sys
 from pathlib import Path
 
-import msgpack
 import pytest
-from bare_federation import BareFederation, train_through_faults
-from fedcomp._wire.versions import VERSION
 
 import fedcomp
+from bare import Bare
 from fedcomp._session.config import Config
-from fedcomp._wire.envelope import Kind, open_envelope, seal
-from helpers import normal
+from fedcomp._wire.envelope import Kind, seal
+from helpers import assert_same_model, normal, relative_error
+
+GOAL, START = {"w": normal(60, 70)}, {"w": normal(60, 70, seed=1)}
+
+
+def descend(model, client, call):
+    return {"w": model["w"] + (GOAL["w"] - model["w"]) / 5}
 
 
 @pytest.mark.recovers
-@pytest.mark.parametrize(
-    ("uplink", "bound"), [(None, 1), ("qsgd_max_norm", 1e-3), ("feedback(quantize)", 0.01)]
-)
-def test_a_federation_trains_through_a_lost_state_and_a_lost_reply(uplink, bound):
-    assert train_through_faults(uplink=uplink) < bound
+@pytest.mark.parametrize("uplink", [None, "qsgd_max_norm", "feedback(quantize)"])
+def test_a_federation_trains_through_a_lost_state_and_a_lost_reply(uplink):
+    run = Bare(descend, uplink=uplink)
+    model = run.run(START, 5)
+    run.storages[0].clear()
+    run.lost.add(1)
+    assert relative_error(run.run(model, 20)["w"], GOAL["w"]) < 1e-4
+    assert [len(run.decoded[node]) for node in range(3)] == [25, 24, 25]
+
+
+@pytest.mark.recovers
+@pytest.mark.parametrize("junk", [b"", b"\x93\x01\x02\x03", bytes(999), "cut"])
+def test_state_that_cannot_be_read_costs_one_download(junk):
+    model = (run := Bare(nodes=2)).run(START, 3)
+    for key, data in run.storages[0].items():
+        run.storages[0][key] = data[:-9] if junk == "cut" else junk
+    run.run(model, 2)
+    assert len(run.downloads[0]) == len(run.downloads[1]) + 1
+    for ours, theirs in zip(run.seen[0], run.seen[1], strict=True):
+        assert_same_model(ours, theirs)
 
 
 @pytest.mark.slow
-def test_that_federation_never_imports_flower():
-    script = "import sys, bare_federation as b; b.train_through_faults(); print(*sys.modules)"
-    folders = [str(Path(__file__).parents[i]) for i in (0, 1)]
-    command = [sys.executable, "-c", f"import sys; sys.path += {folders}; {script}"]
-    loaded = subprocess.check_output(command, text=True).split()
+def test_such_a_federation_never_imports_flower():
+    script = "import sys, bare, helpers; bare.Bare().run(helpers.small_model(), 2)"
+    command = [sys.executable, "-c", f"{script}; print(*sys.modules)"]
+    loaded = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[1]).split()
     assert "fedcomp._session.exchange" in loaded
     assert "flwr" not in loaded
-
-
-def test_the_server_writes_the_first_format_until_a_client_has_said_what_it_reads():
-    federation = BareFederation(nodes=1)
-    for _ in range(2):
-        federation.round({"w": normal(60, 70)})
-    assert [msgpack.unpackb(data)[1] for data in federation.wire] == [1, *[VERSION] * 3]
-
-
-def test_a_peer_that_reads_later_formats_is_answered_in_ours():
-    data = seal(Kind.QUESTION, [], notes={"unknown": [1]})
-    assert open_envelope(data, Kind.QUESTION, 0)[1:] == (1, VERSION, {"unknown": [1]})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fedcomp._wire.envelope.VERSION", VERSION + 5)
-        federation = BareFederation(nodes=1)
-        for _ in range(2):
-            federation.round({"w": normal(60, 70)})
-    assert msgpack.unpackb(federation.wire[-1])[-1][0] == VERSION + 5
-    assert max(msgpack.unpackb(data)[1] for data in federation.wire) == VERSION
-
-
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_every_version_up_to_ours_is_read(version):
-    assert fedcomp.decode(seal(Kind.TENSORS, [[], [["x", 0, [3], [0]]]], version))["x"].size == 3
 
 
 @pytest.mark.parametrize("mark", [b"\xc3", b"\xff"])
