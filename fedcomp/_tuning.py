@@ -30,9 +30,12 @@ class Preset:
     trial_noise: float
     # That noise under clipping on the clients. Scaling a noisy update back to the norm shrinks it.
     clipped_noise: float
-    # A weight's step over its mean magnitude: in the first download, and at most.
+    # A weight's step over its mean magnitude: in the first download, and at most. A coarser one
+    # slows a fine-tune more than its undone share shows.
     first_step: float
     largest_step: float
+    # Below this response the largest step grows as 1 / s, until it is the mean magnitude.
+    soft_response: float
     # A tensor of up to this many values is exact.
     tiny_values: int
     # Under secure aggregation, the bits of a magnitude on the shared grid.
@@ -49,6 +52,7 @@ BALANCED = Preset(
     clipped_noise=0.033,
     first_step=1 / 8,
     largest_step=0.25,
+    soft_response=0.0004,
     tiny_values=256,
     summed_bits=3,
 )
@@ -62,6 +66,7 @@ MAX = Preset(
     clipped_noise=0.1,
     first_step=0.25,
     largest_step=0.3,
+    soft_response=0.002,
     tiny_values=32,
     summed_bits=2,
 )
@@ -117,7 +122,7 @@ class ControlLimits:
     # Where updates cancel, the noise of their mean may be this share of one update's energy.
     cancelling_noise: float = 0.2
     # The share of its usual noise that an adaptive optimiser gets. It takes noise for curvature.
-    adaptive_share: float = 0.4
+    adaptive_share: float = 0.3
     # The noise of a reply, over its energy, for a median, a choice or a norm: 4 bits a value.
     robust_noise: float = 0.0056
     # The factor by which a step must be off before it changes. Halving one costs a bit a value.
@@ -133,8 +138,9 @@ class ReplyLimits:
 
     # Its noise over the variance of the tensor. More would be cut off at the tensor's range.
     noise_over_variance: float = 1 / 4
-    # Below this noise over its energy, a fine reply with as little is about as short.
-    least_noise: float = 2**-14
+    # Below this noise over its energy, a reply is exact. That is 15 bits a value, and the sketch's
+    # float32 arithmetic would not go far beyond it.
+    least_noise: float = 2**-30
     # The share of a first reply's energy that may be the undoing of the first download's error.
     undoing: float = 1 / 2
 

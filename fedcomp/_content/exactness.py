@@ -7,6 +7,9 @@ from fedcomp._arrays.tensors import Array, DType
 
 from .movement import FIRST_FEW, barely_differs
 
+# A relation is tried on this many lines first, which settles nearly every tensor.
+_FIRST_LINES = 8
+
 
 def is_discrete(x: Array) -> bool:
     """Whether a float tensor holds two values, or whole numbers give or take averaging."""
@@ -20,32 +23,51 @@ def has_two_values(x: Array) -> bool:
     return all(((part == part.min()) | (part == part.max())).all() for part in parts)
 
 
-def has_structure(x: Array) -> bool:
-    """Whether its entries stand in a relation that rounding each by itself would break."""
-    return _is_symmetric(x) or _is_distribution(x)
+def has_structure(x: Array, *, began_at_zero: bool = False) -> bool:
+    """Whether its entries stand in a relation that rounding each by itself would break.
+
+    The gradients of a softmax add up to zero, so in a tensor that ``began_at_zero``, lines that do
+    so show no constraint of the app's.
+    """
+    totals = (_common_total(np.moveaxis(x, axis, -1)) for axis in range(x.ndim * (x.ndim > 1)))
+    has_totals = any(total is not None and (total or not began_at_zero) for total in totals)
+    return has_totals or _is_symmetric(x) or _is_distribution(x)
 
 
 def _is_symmetric(x: Array) -> bool:
-    """Whether its last two axes hold symmetric matrices, such as covariances or Hessians."""
+    """Whether its last two axes hold symmetric or antisymmetric matrices, such as Hessians."""
     if x.ndim < 2 or not x.shape[-1] == x.shape[-2] > 1:
         return False
     matrices = x.reshape(-1, *x.shape[-2:])
-    for part in matrices[:1, :8, :8], matrices:
+    for part in matrices[:1, :_FIRST_LINES, :_FIRST_LINES], matrices:
         wide = tensors.widen(part)
-        gap, mass = (np.abs(y).sum(dtype=float) for y in (wide - wide.swapaxes(1, 2), wide))
+        turned, mass = wide.swapaxes(1, 2), np.abs(wide).sum(dtype=float)
+        gap = min(np.abs(y).sum(dtype=float) for y in (wide - turned, wide + turned))
         if gap > _tolerance(x.dtype) * mass:
             return False
     return bool(mass)
 
 
+def _common_total(x: Array) -> float | None:
+    """Return what every line along the last axis adds up to, if they agree.
+
+    A line that has seen no data may be all zeros.
+    """
+    for part in x[(0,) * (x.ndim - 2)][:_FIRST_LINES], x:
+        wide = tensors.widen(part)
+        norms = np.sqrt(np.square(wide, dtype=float).sum(-1))
+        totals, norms = wide.sum(-1, dtype=float)[norms > 0], norms[norms > 0]
+        slack = _tolerance(x.dtype) * np.maximum(norms, abs(totals))
+        if (abs(totals - totals[:1]) > slack + slack[:1]).any():
+            return None
+    return None if len(totals) < 2 else float(totals[0] * (abs(totals[0]) > slack[0]))
+
+
 def _is_distribution(x: Array) -> bool:
-    """Whether it holds probabilities, which add up to 1 along an axis or as a whole."""
-    if x.reshape(-1)[:FIRST_FEW].min() < 0 or x.min() < 0 or x.max() > 1:
+    """Whether it holds probabilities that add up to 1 as a whole."""
+    if x.reshape(-1)[:FIRST_FEW].min() < 0 or x.min() < 0:
         return False
-    wide, tolerance = tensors.widen(x), _tolerance(x.dtype)
-    totals = (wide.sum(axis, dtype=float) for axis in (None, *range(x.ndim)))
-    # A row that has seen no data may be all zeros.
-    return any(t.any() and ((abs(t - 1) <= tolerance) | (t == 0)).all() for t in totals)
+    return bool(abs(tensors.widen(x).sum(dtype=float) - 1) <= _tolerance(x.dtype))
 
 
 def _tolerance(dtype: DType) -> float:

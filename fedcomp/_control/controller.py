@@ -80,6 +80,9 @@ class Controller:
             if name not in moved:
                 return before.after_standing(x)
             after = before.after_moving(x, plan.tensors[name].noise_in_move * bool(weights))
+            is_lossy = plan.tensors[name].download is Treatment.LOSSY
+            if is_lossy and weights and x.shape != before.values.shape:
+                return after.solved()  # A reply of a new shape keeps all of the download's error.
             values = max(x.size * MEASURED_VALUES // total, _FEWEST_MEASURED)
             return after.measured(before, sent[name], values, share * bool(weights))
 

@@ -73,8 +73,8 @@ class TensorHistory:
     owed: Array | None = None
 
     @classmethod
-    def of(cls, x: Array) -> "TensorHistory":
-        return cls(x, None, began_at_zero=not x.any()).with_values(x)
+    def of(cls, x: Array, *, was_integer: bool = False) -> "TensorHistory":
+        return cls(x, None, was_integer=was_integer, began_at_zero=not x.any()).with_values(x)
 
     def with_values(self, x: Array) -> "TensorHistory":
         was_integer = self.was_integer or x.dtype.kind in "biu"
@@ -85,7 +85,7 @@ class TensorHistory:
             values=x,
             content=weights.examine(x, self.content.scales if self.content else None),
             is_discrete=exactness.is_discrete(x),
-            has_structure=exactness.has_structure(x),
+            has_structure=exactness.has_structure(x, began_at_zero=self.began_at_zero),
         )
 
     @property
@@ -103,9 +103,12 @@ class TensorHistory:
 
     def after_moving(self, x: Array, noise: float) -> "TensorHistory":
         """``noise`` is N / E, as it was planned for the replies that made this move."""
-        latest = self.with_values(x)
-        if not (self.content and latest.content) or x.shape != self.values.shape:
-            return TensorHistory(x, None, was_integer=latest.was_integer).with_values(x)
+        exact_rounds = max(self.exact_rounds - 1, 0)
+        if not self.content or x.shape != self.values.shape:
+            fresh = TensorHistory.of(x, was_integer=self.was_integer)
+            return replace(fresh, exact_rounds=exact_rounds, times_solved=self.times_solved)
+        if not (latest := self.with_values(x)).content:
+            return latest
         size, energy = movement.change_sums(x, self.values)
         signal = usual = energy / (1 + noise)
         if self.move:
@@ -115,7 +118,6 @@ class TensorHistory:
         # A run that converges must be followed at once, and one that leaps only by degrees.
         signal, usual = min(signal, 2 * usual), min(usual, 4 * signal)
         move = Move(size, energy, signal, usual, is_nudge, self.move.count + 1 if self.move else 1)
-        exact_rounds = max(self.exact_rounds - 1, 0)
         return replace(latest, move=move, still_rounds=0, exact_rounds=exact_rounds, owed=None)
 
     def measured(
@@ -155,6 +157,10 @@ class TensorHistory:
         if response.mean < 0 and self.first_download:
             first, sent = self.first_download
             owed = tensors.widen(sent.values()) - tensors.widen(first)
+        return self.solved(owed)
+
+    def solved(self, owed: Array | None = None) -> "TensorHistory":
+        """Make it exact, for twice as many rounds as the last time."""
         return replace(
             self,
             response=Estimate(),

@@ -34,7 +34,7 @@ class Reason(enum.Enum):
 
     REQUESTED = "the settings ask for exact values", 0, 0, False
     NOT_FLOATS = "it is a single number, or has integers, NaN or infinity", 0, 0, False
-    STRUCTURE = "it is symmetric, or adds up to 1", 0, 0, False
+    STRUCTURE = "it is symmetric, or its rows or columns have equal sums", 0, 0, False
     TINY = "it or its record is tiny", 0, 0, True
     PROBATION = "training failed while it was rounded", 0, 0, True
     SOLVED = "its next move follows the rounding error: the app solves or sums", 0, 0, True

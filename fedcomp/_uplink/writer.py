@@ -156,13 +156,10 @@ class _Writer:
             self.fields[name] = _exact_field(tensors.to_host(x), held, Base.NONE)
             return None
         treatment, start = choice.choose(self._allowed[name], profile, self._setting)
-        bits = self._fine_bits
         if treatment is Treatment.LOSSY and (left := self._for_lossy(name, update, profile, start)):
-            if self._setting.has_method or left.noise >= REPLY.least_noise:
-                return start, left
-            bits = max(bits, math.ceil(-math.log2(left.noise or 2.0**-128) / 2))
+            return start, left
         host = tensors.to_host(x)
-        parts = None if treatment is Treatment.EXACT else self._fine(host, held, start, bits)
+        parts = self._fine(host, held, start) if treatment is Treatment.FINE else None
         self.fields[name] = (
             [Treatment.FINE.value, start.value, *parts]
             if parts
@@ -170,18 +167,19 @@ class _Writer:
         )
         return None
 
-    def _fine(self, x: Array, held: LatticeTensor, start: Base, bits: int) -> list[Any] | None:
+    def _fine(self, x: Array, held: LatticeTensor, start: Base) -> list[Any] | None:
         """A half-precision model's bits are fewer than fine ones, even if it replies in float32."""
         sent = tensors.cast(held.values(), x.dtype)
         if _needs_every_bit(x) or not tensors.identical(as_loaded(sent, x), sent):
             return None
         is_rough = start is Base.SERVER and isinstance(held.lattice, Cells)
-        return fine.encode(x, None if start is Base.NONE else sent, bits, is_rough=is_rough)
+        base = None if start is Base.NONE else sent
+        return fine.encode(x, base, self._fine_bits, is_rough=is_rough)
 
     def _for_lossy(
         self, name: str, update: Tensor, profile: ReplyProfile, start: Base
     ) -> lossy.Update | None:
-        """Return None if the update is too large or too small for the lossy coder's float32."""
+        """Return None if float32 could not hold the update, or so little noise. It then goes exactly."""
         x, lattice = self._reply[name], self._base[name].lattice
         bounds = zeros = None
         if start is Base.NONE:  # A change has no range to keep, and its noise is over itself.
@@ -200,7 +198,8 @@ class _Writer:
             return None
         noise = self._noise(name, profile, start)
         scales = lattice.scales if isinstance(lattice, Stepped) else None
-        return lossy.Update(update, profile, noise, scales, bounds, zeros)
+        found = lossy.Update(update, profile, noise, scales, bounds, zeros)
+        return found if noise >= REPLY.least_noise else None
 
     def _noise(self, name: str, profile: ReplyProfile, start: Base) -> float:
         noise = self._allowed[name].noise.over(profile.energy / profile.size)

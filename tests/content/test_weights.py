@@ -88,7 +88,10 @@ def test_whole_numbers_and_two_values_are_discrete_to_the_last_entry():
         assert not is_discrete(x)
 
 
-def test_symmetry_and_sums_of_one_are_structure():
+def test_symmetry_and_equal_sums_are_structure():
     shares = abs(PLAIN) / abs(PLAIN).sum(axis=1, keepdims=True)
     assert all(map(has_structure, [PLAIN @ PLAIN.T, shares, shares.T, shares / 80]))
-    assert not any(map(has_structure, [PLAIN[:, :80], shares / 2]))
+    square, balanced = PLAIN[:, :80], PLAIN - PLAIN.mean(axis=0)
+    assert all(map(has_structure, [square - square.T, 7 * shares, balanced]))
+    assert not has_structure(balanced, began_at_zero=True)
+    assert not any(map(has_structure, [square, 0 * square, normal(9, 90_000, dtype=np.float16)]))

@@ -8,9 +8,9 @@ import pytest
 
 from bare import FEDAVG, Bare, mean
 from fedcomp._control.traits import Aggregation, Clipping
-from fedcomp._tuning import BALANCED, CONTROL, REPLY
+from fedcomp._tuning import BALANCED, CONTROL, MAX, REPLY
 from helpers import drift, energy, normal, pulled
-from thresholds import guards
+from thresholds import changed, guards
 
 START = {"w": normal(300, 300, scale=0.1)}
 PACE = 0.002
@@ -73,8 +73,14 @@ def test_the_first_round_is_careful():
 
 @guards(BALANCED, largest_step=10)
 def test_a_model_that_moves_fast_still_arrives_recognisably():
-    run = trained(pulled(START, 0, 0.005), 6)
-    assert download_error(run) ** 0.5 < 0.09 * 0.1
+    assert download_error(trained(pulled(START, 0.002, 0.01), 6)) ** 0.5 < 0.09 * 0.1
+
+
+@guards(MAX, soft_response=0)
+def test_a_coarser_step_is_earned_by_a_response_near_zero():
+    start = {"w": normal(700, 700, scale=0.1)}
+    stiff, soft = (trained(pulled(start, s, 0.003), 6, start, preset="max") for s in (0.003, 0))
+    assert download_error(soft) > 3 * download_error(stiff)
 
 
 def test_a_large_model_earns_its_noise_sooner_than_a_small_one():
@@ -137,16 +143,9 @@ def test_noise_is_never_so_large_that_the_range_would_cut_it_off():
 
 @guards(REPLY, least_noise=0)
 def test_a_reply_gets_no_more_noise_than_was_named_however_little_that_is():
-    """The clients' large updates cancel, and what is left of them is stiff."""
-    start = {"w": START["w"].astype(float)}
-    stiff, own = pulled(start, 0.1, 1e-10), normal(300, 300, seed=1, scale=0.01, dtype=float)
-
-    def train(model, client, call):
-        return {"w": stiff(model, client, call)["w"] + (-1) ** client * own}
-
-    run = trained(train, 12, start, nodes=2)
-    _, noise = update_and_noise(run, -1)
-    assert energy(noise) ** 0.5 < 2 * run.plans[-1].tensors["w"].noise.level
+    for noise in 2.0**-25, 2.0**-60:
+        with changed(BALANCED, trial_noise=noise):
+            assert reply_noise(trained(drift, 1, {"w": START["w"].astype(float)})) < 1.1 * noise
 
 
 @pytest.mark.parametrize("preset", ["balanced", "max"])

@@ -195,3 +195,12 @@ def test_the_rate_returns_a_few_rounds_after_an_upset(upset):
     usual, run = (trained(train, 20, start) for train in (drift, UPSETS[upset]))
     for way in "up", "down":  # Steps are powers of two apart, so two runs may settle differently.
         assert run.bits(way, slice(-6, None)) < 1.6 * usual.bits(way, slice(-6, None))
+
+
+def test_a_tensor_that_clients_reshape_becomes_exact():
+    def train(model, client, call):
+        grown = {"w": np.vstack([model["w"], normal(call, 100, scale=1e-4)])}
+        return drift(grown, client, call)
+
+    run = trained(train, 4)
+    assert run.reasons("w") == ["WEIGHT", *["SOLVED"] * 3]

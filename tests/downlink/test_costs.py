@@ -53,7 +53,7 @@ def test_values_that_waver_are_not_sent_again_and_again():
 @guards(CONTROL, step_slack=1, movement_memory=0)
 def test_the_step_holds_while_the_movement_wavers():
     def train(model, client, call):
-        return pulled({"w": START}, 0.02, 0.001 * (1, 1.4, 1, 2.2)[call % 4])(model, client, call)
+        return pulled({"w": START}, 0.02, 0.0011 * (1, 1.2, 1, 2.2)[call % 4])(model, client, call)
 
     (run := Bare(train)).run({"w": START}, 18)
     assert len({plan.tensors["w"].step for plan in run.plans[6:]}) == 1

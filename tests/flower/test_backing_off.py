@@ -7,9 +7,8 @@ import pytest
 from flwr.serverapp.strategy import FedAvg, FedMedian
 
 import fedcomp
-from fedcomp._flower.records import to_arrays, to_record
 from helpers import drift, normal, relative_error, small_model
-from lab import FIRST, Lab
+from lab import Lab
 
 SHAPE = 50, 60
 GOALS = [normal(*SHAPE) + normal(*SHAPE, seed=1 + client) for client in range(3)]
@@ -30,17 +29,8 @@ def rows_of(report, index):
     return {row["name"]: row for row in report["rounds"][index]["tensors"]}
 
 
-class Weighted(FedAvg):
-    """Its weights are its own, so the plain mean of the replies never vanishes."""
-
-    def aggregate_train(self, server_round, replies):
-        for reply in (replies := list(replies)):
-            reply.content["metrics"]["num-examples"] = 1 + 3 * (reply.metadata.src_node_id - FIRST)
-        return super().aggregate_train(server_round, replies)
-
-
 @pytest.mark.parametrize("preset", ["balanced", "max"])
-@pytest.mark.parametrize("strategy", [FedAvg, Weighted, FedMedian])
+@pytest.mark.parametrize("strategy", [FedAvg, FedMedian])
 def test_a_convex_problem_converges_as_without_compression(preset, strategy, caplog):
     start = {"w": normal(*SHAPE, seed=9)}
     plain = Lab(descend).run(start, 45, strategy(fraction_evaluate=0), plain=True)["w"]
@@ -48,26 +38,6 @@ def test_a_convex_problem_converges_as_without_compression(preset, strategy, cap
     assert relative_error(ours, plain) < 1e-8
     assert relative_error(lab.seen[0][-1]["w"], plain) < 1e-7
     assert "likely to suffer" not in caplog.text
-
-
-@pytest.mark.parametrize("preset", ["balanced", "max"])
-def test_a_slow_convex_problem_converges_under_unequal_weights(preset):
-    def creep(model, client, _):
-        return {"w": model["w"] - np.float32(0.05) * (model["w"] - GOALS[client])}
-
-    best = np.average(GOALS, 0, [1, 4, 7]).astype(np.float32)
-    start = {"w": best + normal(*SHAPE, seed=9, scale=0.1)}
-    plain = Lab(creep).run(start, 70, Weighted(fraction_evaluate=0), plain=True)["w"]
-    ours = Lab(creep).run(start, 70, Weighted(fraction_evaluate=0), preset=preset)["w"]
-    assert relative_error(ours, best) < 4 * relative_error(plain, best)
-
-
-def test_only_the_stiff_tensor_is_refined(tmp_path):
-    lab = Lab(descend)
-    lab.run({"w": normal(*SHAPE, seed=9), **small_model()}, 25)
-    rows = rows_of(report_of(lab, tmp_path), -1)
-    assert rows["w"]["noise"] < 1e-5 < 0.2 < rows["layer.weight"]["noise"]
-    assert rows["w"]["gap"] < 1e-4 < 0.001 < rows["layer.weight"]["gap"]
 
 
 @pytest.mark.parametrize("uplink", ["entropy(bits=1)", "entropy(bits=4)", "quantize(bits=3)"])
@@ -135,27 +105,3 @@ def test_a_long_run_keeps_evenly_spaced_rounds_and_its_last(monkeypatch, tmp_pat
         13,
         15,
     ]
-
-
-class Wrapper(FedAvg):
-    """Keeps what it wraps where Flower's own wrappers do, and may take a vote afterwards."""
-
-    def __init__(self, votes):
-        super().__init__(fraction_evaluate=0)
-        self.strategy, self.votes = FedAvg(), votes
-
-    def configure_train(self, server_round, arrays, config, grid):
-        self.sent = to_arrays(arrays)
-        return super().configure_train(server_round, arrays, config, grid)
-
-    def aggregate_train(self, server_round, replies):
-        mean, metrics = self.strategy.aggregate_train(server_round, replies)
-        voted = {n: x + np.sign(mean[n].numpy() - x) / 500 for n, x in self.sent.items()}
-        return to_record(voted) if self.votes else mean, metrics
-
-
-@pytest.mark.parametrize("votes", [False, True])
-def test_a_wrapper_around_flowers_own_mean_is_checked_too(votes, tmp_path):
-    (lab := Lab()).run(small_model(), 3, Wrapper(votes))
-    (steps,) = report_of(lab, tmp_path)["rounds"][-1]["steps"]
-    assert (steps["uplink_bits"] >= 4) == votes

@@ -152,6 +152,21 @@ def private(options, adaptive=False):
     return network.outcome(loss(result.arrays.to_numpy_ndarrays()))
 
 
+def by_strategy(options, kind=flower.FedAvg):
+    network, strategy = Network({"train": train}, 6, None), kind(fraction_evaluate=0)
+    if options is not None:
+        strategy = fedcomp.CompressedStrategy(strategy, seed=0, **options)
+    result = strategy.start(network.federation, ArrayRecord(start()), 40)
+    return network.outcome(loss(result.arrays.to_numpy_ndarrays()))
+
+
+class Logging(flower.FedAvg):
+    def aggregate_train(self, server_round, replies):
+        arrays, metrics = super().aggregate_train(server_round, replies)
+        logging.getLogger(__name__).debug("largest: %s", arrays["0"].numpy().max())
+        return arrays, metrics
+
+
 def averaged(options, replies="weights", evaluation=None, steps=5):
     """``replies`` are weights, changes or gradients. ``evaluation`` is metrics or echo."""
     gain = {"weights": 0, "changes": 1, "gradients": -RATE * steps}[replies]
@@ -266,26 +281,32 @@ def vertical(options):
     return network.outcome(cross_entropy(joined @ top, HELD_OUT))
 
 
+# Each kind's app, and the aggregation that it declares.
 KINDS = {
-    "weights": averaged,
-    "changes": functools.partial(averaged, replies="changes"),
-    "weights of one step": functools.partial(averaged, steps=1),
-    "gradients": functools.partial(averaged, replies="gradients", steps=1),
-    "evaluation": functools.partial(averaged, evaluation="metrics"),
-    "evaluation that returns the model": functools.partial(averaged, evaluation="echo"),
-    "fixed clipping": private,
-    "adaptive clipping": functools.partial(private, adaptive=True),
-    "SCAFFOLD": scaffold,
-    "three widths": submodels,
-    "personalised": personalised,
-    "trees": trees,
-    "vertical": vertical,
+    "FedAvg": (by_strategy, None),
+    "a subclass that logs": (functools.partial(by_strategy, kind=Logging), None),
+    "undeclared mean": (averaged, None),
+    "declared mean": (averaged, "mean"),
+    "undeclared changes": (functools.partial(averaged, replies="changes"), None),
+    "declared changes": (functools.partial(averaged, replies="changes"), "changes"),
+    "weights of one step": (functools.partial(averaged, steps=1), "mean"),
+    "gradients": (functools.partial(averaged, replies="gradients", steps=1), "changes"),
+    "evaluation": (functools.partial(averaged, evaluation="metrics"), "mean"),
+    "evaluation that returns the model": (functools.partial(averaged, evaluation="echo"), "mean"),
+    "fixed clipping": (private, None),
+    "adaptive clipping": (functools.partial(private, adaptive=True), None),
+    "SCAFFOLD": (scaffold, "mean"),
+    "three widths": (submodels, "mean"),
+    "personalised": (personalised, None),
+    "trees": (trees, None),
+    "vertical": (vertical, None),
 }
 
 
 @functools.cache
 def pair(kind):
-    return KINDS[kind](None), KINDS[kind]({"preset": "balanced"})
+    app, declared = KINDS[kind]
+    return app(None), app({"preset": "balanced", "aggregation": declared})
 
 
 if __name__ == "__main__":

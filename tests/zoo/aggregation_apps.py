@@ -8,8 +8,6 @@ from zoo import App, softmax
 class Perceptron:
     """``step`` turns the clients' updates of one layer into the server's."""
 
-    least_saving = 8
-
     def setup(self):
         truth = self.normal(60, 10)
         self.data = self.normal(self.clients, 400, 60)
@@ -54,9 +52,9 @@ class OwnClipping(Perceptron, App):
 
 
 class OwnMomentum(Perceptron, App):
-    """This is a mean, with weights of its own, so it keeps the cheap uplink."""
+    """This is a mean, with weights of its own, so it may declare that."""
 
-    least_saving = 17
+    aggregation = "mean"
 
     def setup(self):
         super().setup()
@@ -69,7 +67,7 @@ class OwnMomentum(Perceptron, App):
 
 
 class OwnMedian(App):
-    """A median of coarsely rounded updates is nearly always zero. Seeing that costs one round."""
+    """A median of coarsely rounded updates is nearly always zero."""
 
     clients, rounds, tolerance = 7, 40, 0.03
 

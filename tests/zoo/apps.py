@@ -284,7 +284,7 @@ class MatrixFactorisation(App):
 class FedNova(App):
     """Clients take unequal numbers of steps, and reply with their mean gradient and that number."""
 
-    rounds, tolerance = 30, 0.002
+    rounds, tolerance, aggregation = 30, 0.002, "changes"
 
     def setup(self):
         truth = self.normal(120, 12)

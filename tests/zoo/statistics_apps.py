@@ -8,7 +8,7 @@ from zoo import App, mean, softmax
 class NormalEquations(App):
     """Least squares on features that nearly repeat each other."""
 
-    rounds, is_relative, least_saving = 2, True, 0.9
+    rounds, is_relative = 2, True
 
     def setup(self):
         mixing, truth = self.normal(60, 60) * np.logspace(0, -3, 60)[:, None], self.normal(60, 8)
@@ -30,7 +30,7 @@ class NormalEquations(App):
 class Newton(App):
     """The reply is a gradient in the weights' position, and a Hessian."""
 
-    rounds, tolerance, least_saving = 6, 1e-4, 0.9
+    rounds, tolerance = 6, 1e-4
 
     def setup(self):
         mixing, truth = self.normal(80, 80) * np.logspace(0, -3, 80)[:, None], self.normal(80) / 6
@@ -58,7 +58,7 @@ class Newton(App):
 class Moments(App):
     """A variance is then the small difference of two large numbers."""
 
-    rounds, is_relative, least_saving = 1, True, 0.9
+    rounds, is_relative = 1, True
 
     def setup(self):
         centre = 50 * self.normal(900)
@@ -77,7 +77,7 @@ class Moments(App):
 class FullCovariances(App):
     """A Gaussian mixture whose covariances must stay positive definite."""
 
-    rounds, tolerance, least_saving = 5, 0.003, 0.9
+    rounds, tolerance = 5, 0.003
 
     def setup(self):
         self.means = 6 * self.normal(4, 20)
@@ -110,7 +110,7 @@ class FullCovariances(App):
 class MarkovChain(App):
     """NumPy refuses to sample from a row that does not add up to 1."""
 
-    rounds, least_saving = 8, 0.9
+    rounds = 8
 
     def setup(self):
         truth = self.rng.dirichlet([0.3] * 40, 40)

@@ -4,8 +4,10 @@ import functools
 
 import aggregation_apps  # noqa: F401 (importing these fills APPS)
 import apps  # noqa: F401
+import network_apps  # noqa: F401
 import packed_apps  # noqa: F401
 import pytest
+import science_apps  # noqa: F401
 import statistics_apps  # noqa: F401
 
 from zoo import APPS, run

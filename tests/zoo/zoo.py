@@ -19,7 +19,8 @@ class App:
     """
 
     clients, rounds, tolerance, is_relative = 4, 20, 0.01, False
-    least_saving = 1.2
+    saving = 1  # Against the same messages without fedcomp, under the default preset.
+    aggregation = None  # What it declares.
     combine = None  # In place of FedAvg: a function of the model and the replies.
 
     def __init_subclass__(cls):
@@ -37,7 +38,7 @@ class App:
 
 
 def run(app, **options):
-    """Return the first loss, the server's last, and that of the model that clients then got."""
+    """Return the first loss, the server's last, that of what clients then got, and the saving."""
     client_app, received = ClientApp(mods=[fedcomp.compression_mod]), []
 
     @client_app.train()
@@ -75,7 +76,9 @@ def run(app, **options):
             return super().configure_evaluate(server_round, *arguments) if is_last else []
 
     strategy, start = Strategy(), app.start()
-    strategy = fedcomp.CompressedStrategy(strategy, seed=0, **options) if options else strategy
+    if options:
+        options = {"seed": 0, "aggregation": app.aggregation} | options
+        strategy = fedcomp.CompressedStrategy(strategy, **options)
     result = strategy.start(Federation(client_app, app.clients), ArrayRecord(start), app.rounds)
     losses = [app.loss(model) for model in (start, result.arrays.to_numpy_ndarrays(), received[0])]
     return *losses, strategy.traffic.saving if options else 1
