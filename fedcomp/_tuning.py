@@ -95,6 +95,8 @@ class ContentLimits:
     one_signed_lines: float = 1 / 32
     # The factor by which a line, or the median entry, may lie below the root mean square.
     unevenness: float = 8
+    # Far smaller values are noticed if they are this share of a tensor, as beside a mask's -1e9.
+    small_share: float = 1 / 32
     # A nudge's energy is under this share of the variance of the tensor that it leads to.
     nudge: float = 1 / 2
     # A step, over a weight's mean magnitude, that a trained model bears: about 8 bits a value.
@@ -125,6 +127,8 @@ class ControlLimits:
     adaptive_share: float = 0.3
     # The noise of a reply, over its energy, for a median, a choice or a norm: 4 bits a value.
     robust_noise: float = 0.0056
+    # The largest step, over a weight's mean magnitude, under a fixed rate: about 1.5 bits a value.
+    forced_step: float = 2
     # The factor by which a step must be off before it changes. Halving one costs a bit a value.
     step_slack: float = 1.7
     # A published value stays until it is this many moves past its cell, or this many steps.

@@ -128,6 +128,7 @@ class _Rehearsal:
     def __init__(self, samples: Sequence[Sample], config: Config, norm: float | None) -> None:
         self._samples, self._norm = {str(i): x for i, x in enumerate(samples)}, norm
         self._session, self._rng = ServerSession(config), np.random.default_rng(0)
+        self._session.ledger.is_private = False  # These clients are made up, and we need the rows.
         self._model = {name: sample.values for name, sample in self._samples.items()}
         paces = [np.std(x.update) / (np.std(x.values + x.update) or 1) for x in samples]
         pace = weighted_median(paces, [round(x.weight * x.values.size) for x in samples])

@@ -66,11 +66,21 @@ def examine(x: Array, earlier: LineScales | None = None) -> Content:
         and not lines.is_vector(x.shape)
         and magnitude > 0
         and all(map(_is_about_zero, sums))
-        and CONTENT.unevenness * float(np.median(even)) > math.sqrt(np.mean(even**2))
+        and _is_even(even)
     )
     has_zeros = bool(sums[0].non_zeros.sum() < x.size)
     low, high = float(x.min()), float(x.max())
     return Content(low, high, _spread(x, sums[0]), has_zeros, scales, magnitude, is_weight)
+
+
+def _is_even(magnitudes: Array) -> bool:
+    """Whether neither half of the values, nor a small share, lies far below the rest.
+
+    In a spread about zero, the magnitude below which a share lies is in proportion to that share.
+    """
+    shares = np.array([1 / 2, CONTENT.small_share])
+    least = 2 * shares * math.sqrt(np.mean(magnitudes**2)) / CONTENT.unevenness
+    return bool((np.quantile(magnitudes, shares) > least).all())
 
 
 def _line_sums(x: Array) -> list[_LineSums]:

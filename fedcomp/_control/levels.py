@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.parts.normal_rounding import noise_at
-from fedcomp._tuning import CONTENT, CONTROL, MAX
+from fedcomp._tuning import CONTENT, CONTROL
 from fedcomp._wire.steps import step_code, step_value
 
 from .history import Move, TensorHistory
@@ -63,11 +63,11 @@ def with_step(
     if isinstance(setting, Compressor) or (conditions.has_checkpoint and not move):
         ideal = largest = CONTENT.harmless_step * content.magnitude
     elif not move:
-        first = MAX.first_step if conditions.is_short_of_bytes else preset.first_step
+        first = CONTROL.forced_step / 2 if conditions.is_short_of_bytes else preset.first_step
         ideal = largest = first * content.magnitude
     else:
         earned = preset.largest_step * max(preset.soft_response / response, 1)
-        largest = (1 if setting else min(earned, 1)) * content.magnitude
+        largest = (CONTROL.forced_step if setting else min(earned, 1)) * content.magnitude
         if history.began_at_zero:  # It is only the sum of its moves, and bears an error of one.
             largest = max(largest, math.sqrt(12 * move.usual_signal))
         ideal = _step_for_bits(setting) * move.size if setting else ideal

@@ -8,6 +8,8 @@ from fedcomp._traffic import RunTraffic, Traffic
 
 # Of a round's bytes: the downlink's aim, and the least that the uplink keeps.
 _DOWNLINK_SHARE, _LEAST_UPLINK_SHARE = 0.55, 0.2
+# Noisier uploads make the model waver, and so downloads dearer. They keep this share of those.
+_LEAST_OF_DOWNLOADS = 0.4
 # Downloads are taken to cost their nominal rate, with the weight of this many rounds.
 _PRIOR_ROUNDS = 5
 _LEAST_BITS, _MOST_BITS = 0.005, 32
@@ -73,7 +75,7 @@ class RatioBudget:
         self.downlink_bits = _DOWNLINK_SHARE * self._bits * share(max(left, _HORIZON)) / markup
         allowed = usual * share(left)
         down = statistics.median_low(downloads) if downloads else _DOWNLINK_SHARE * allowed
-        up = max(allowed - down, _LEAST_UPLINK_SHARE * allowed)
+        up = max(allowed - down, _LEAST_UPLINK_SHARE * allowed, _LEAST_OF_DOWNLOADS * down)
         self.uplink_bits *= _bounded(up / last.bytes_up, 3)
         self.uplink_bits = min(max(self.uplink_bits, _LEAST_BITS), _MOST_BITS)
 

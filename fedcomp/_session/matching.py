@@ -27,11 +27,12 @@ _IDLE_BATCHES = 256
 
 
 class Group(NamedTuple):
-    """A model, the nodes that get it in one batch, and the actions of their messages."""
+    """A model, the nodes that get it in one batch, and what their messages ask."""
 
     model: Mapping[str, Array]
     nodes: Collection[int]
     actions: Collection[str] = ("",)
+    is_trained: bool = True
 
 
 @dataclass
@@ -50,7 +51,8 @@ class Matcher:
 
     One model may move any distance in a round, so a jump by itself proves nothing. It is another
     model if the nearest is taken in the same batch, if it jumps back to an earlier one, or if it is
-    far away and comes under a new action.
+    far away and comes under a new action. So is one that is only evaluated, by nodes that each
+    train their own.
     """
 
     def __init__(self, key: str, seed: int = 0) -> None:
@@ -96,6 +98,8 @@ class Matcher:
             return self._admit(other, group, fingerprint)
         if is_far and use.actions.isdisjoint(group.actions):
             return self._admit(self._new_model(), group, fingerprint)
+        if not group.is_trained and self._would_displace_most(nearest, group):
+            return self._admit(nearest.fork(self._new_slot()), group, fingerprint)
         if distance > MATCH.same and self._has_come_back(fingerprint, distance):
             # Nodes that go back and forth need to keep both.
             slot = self._new_slot() if nearest in own else nearest.slot
@@ -104,6 +108,10 @@ class Matcher:
             self._earlier.append(use.fingerprint)
         use.batch = self._batch
         return nearest
+
+    def _would_displace_most(self, model: TrackedModel, group: Group) -> bool:
+        held = [self._held.get((node, model.slot), model) for node in group.nodes]
+        return len(set(held)) > 2 and 2 * held.count(model) < len(held)
 
     def _has_come_back(self, fingerprint: _Fingerprint, distance: float) -> bool:
         return any(MATCH.nearer * _distance(fingerprint, old) < distance for old in self._earlier)

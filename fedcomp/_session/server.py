@@ -189,7 +189,12 @@ class ServerSession:
             equal = _equal_models(list(records))
             served = [[x for record in alike for x in records[record]] for alike in equal]
             groups = [
-                Group(alike[0].arrays or {}, [x.node for x in theirs], {x.action for x in theirs})
+                Group(
+                    alike[0].arrays or {},
+                    [x.node for x in theirs],
+                    {x.action for x in theirs},
+                    any(x.task is Task.TRAIN for x in theirs),
+                )
                 for alike, theirs in zip(equal, served, strict=True)
             ]
             channel = self._channel_of(key)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedcomp._control.plan import Treatment
+from fedcomp._control.plan import Reason, Treatment
 from fedcomp._formatting import format_bytes
 from fedcomp._tuning import MAX
 from fedcomp._wire.labels import own_name
@@ -92,6 +92,7 @@ def _is_harmful(row: TensorRow) -> bool:
         (row.undone_up or 0) > _HARMFUL * MAX.uplink_undone
         or row.undone_down > _HARMFUL * MAX.downlink_undone
         or (row.noise or 0) > _DROWNED
+        or (row.upload is Reason.SOLVED and row.reply is Treatment.LOSSY)
     )
 
 

@@ -27,13 +27,15 @@ class Setting(NamedTuple):
         Whether it changed any tensor by more than a nudge.
     is_forced
         Whether a fixed rate, a method or a cap comes before precision.
+    rounds_small_tensors
+        Whether that goes for every tensor, as under a method or a cap.
     """
 
     trains_weights: bool
     has_replaced: bool
     are_changes: bool
     is_forced: bool
-    has_method: bool
+    rounds_small_tensors: bool
 
 
 def trains(terms: TensorTerms, profile: ReplyProfile, *, are_changes: bool) -> bool:
@@ -48,7 +50,7 @@ def choose(terms: TensorTerms, profile: ReplyProfile, setting: Setting) -> Choic
     is_related = is_nudged or (profile.energy < profile.spread and not setting.are_changes)
     has_both_signs = profile.low < 0 < profile.high
     if setting.is_forced:
-        is_long = profile.size >= CONTENT.smallest_weight or setting.has_method
+        is_long = profile.size >= CONTENT.smallest_weight or setting.rounds_small_tensors
         is_lossy = is_long and has_both_signs
     elif setting.has_replaced and not setting.trains_weights:
         # These are statistics, which an app solves or subtracts.

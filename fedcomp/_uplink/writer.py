@@ -95,7 +95,7 @@ class _Writer:
         is_capped: bool,
     ) -> None:
         self._reply, self._base, self._allowed = reply, base, allowed
-        self._context, self._is_capped = context, is_capped
+        self._context, self._is_capped, self._has_method = context, is_capped, bool(compressor)
         self.methods = Methods(*filter(None, [compressor]))
         self.fields: dict[str, list[Any]] = {}
         self.noises: dict[str, float] = {}
@@ -112,7 +112,7 @@ class _Writer:
             any(p.energy and not is_nudge(p.energy, p.spread) for p in found.values()),
             terms.are_changes,
             terms.is_forced or is_capped,
-            bool(compressor),
+            bool(compressor) or is_capped,
         )
         is_coarse = self._setting.is_forced or (terms.is_averaged and Treatment.LOSSY in trained)
         self._fine_bits = FINE.bits_beside_weights if is_coarse else FINE.bits
@@ -192,7 +192,7 @@ class _Writer:
                 is_zero = (tensors.to_host(x) if tensors.on_host(update) else x) == 0
                 zeros, update = write_where(is_zero & (update != 0)), update * ~is_zero
                 profile = profiles({name: x}, {name: update})[name]
-        if self._setting.has_method:
+        if self._has_method:
             return lossy.Update(update, profile, 0, zeros=zeros)
         if not tensors.in_lossy_range(math.sqrt(profile.energy / profile.size)) or not profile.mass:
             return None

@@ -130,11 +130,11 @@ def open_envelope(
         raise PayloadError("the payload is damaged or cut short: its checksum does not match")
     version, found = view[len(START) : len(START) + 2]
     if (found == Kind.TENSORS) == (kind is Kind.TENSORS) and version != _version_of(kind):
-        raise VersionError(
-            f"the {'payload has format' if kind is Kind.TENSORS else 'message has protocol'} "
-            f"version {version}, and this fedcomp reads version {_version_of(kind)}: use one "
-            "release on both sides"
-        )
+        subject, remedy = "message has protocol", "use one release on both sides"
+        if kind is Kind.TENSORS:
+            subject, remedy = "payload has format", "upgrade fedcomp"
+        ours = f"this fedcomp reads version {_version_of(kind)}"
+        raise VersionError(f"the {subject} version {version}, and {ours}: {remedy}")
     if found != kind:
         raise PayloadError(f"the payload is not of the kind '{kind.name.lower()}'")
     with reading("the payload cannot be read"):

@@ -27,7 +27,7 @@ from fedcomp_server.metrics import Metrics
 from fedcomp_server.run import Run
 from fedcomp_server.secagg.workflow import CompressedSecAgg
 from fedcomp_server.strategy import CompressedStrategy
-from fedcomp_server.traits import held_strategies
+from fedcomp_server.traits import ORIGINAL, held_strategies
 
 from ._federation import Federation
 
@@ -166,6 +166,7 @@ def _around(function: Any, hook: Any) -> Any:
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return hook(function, *args, **kwargs)
 
+    vars(hooked)[ORIGINAL] = function
     return hooked
 
 

@@ -15,6 +15,8 @@ from flwr.serverapp import strategy as flower
 from fedcomp._control.traits import Aggregation, Clipping, StrategyTraits
 
 STRATEGIES = flower.Strategy, legacy.Strategy
+# The attribute in which a hook of ``fedcomp try``, which reads no replies, keeps Flower's method.
+ORIGINAL = "fedcomp_original"
 
 _SERVER_CLIPS = (
     "DifferentialPrivacyServerSideAdaptiveClipping",
@@ -161,5 +163,6 @@ def _calls_patched_functions(layer: object) -> bool:
 
 def _is_flowers(function: object, name: str) -> bool:
     """Go by its code, since a wrapper or a mock can copy everything else."""
+    function = getattr(function, ORIGINAL, function)
     code = function.__code__ if isinstance(function, types.FunctionType) else None
     return bool(code and code.co_qualname == name and code.co_filename.startswith(_FLOWERS_FOLDER))

@@ -44,9 +44,14 @@ def test_large_constants_among_the_values_make_it_no_weight():
     assert not examine(np.where(normal(80, 90, seed=1) > 1, 1e4 * np.sign(PLAIN), PLAIN)).is_weight
 
 
+@guards(CONTENT, small_share=1 / 2)
+def test_nor_is_it_one_if_most_of_its_values_are_such_constants():
+    assert not examine(np.where(normal(80, 90, seed=1) > -1, 1e4 * np.sign(PLAIN), PLAIN)).is_weight
+
+
 @guards(CONTENT, one_signed_lines=1)
 def test_variances_packed_beside_means_are_no_weight():
-    assert not examine(np.hstack([PLAIN, PLAIN**2])).is_weight
+    assert not examine(np.hstack([PLAIN, 0.1 + PLAIN**2])).is_weight
 
 
 @guards(CONTENT, one_signed_lines=0)

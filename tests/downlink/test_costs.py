@@ -5,6 +5,7 @@ import pytest
 
 from bare import Bare
 from fedcomp._content.weights import examine
+from fedcomp._control.levels import _settled
 from fedcomp._control.plan import Conditions, Reason, RoundPlan, TensorPlan
 from fedcomp._downlink.changes import cost
 from fedcomp._downlink.checkpoints import Checkpoint
@@ -50,10 +51,10 @@ def test_values_that_waver_are_not_sent_again_and_again():
     assert energy(run.seen[0][-1]["w"] - run.models[-2]["w"]) < 1.15 * step**2 / 12
 
 
-@guards(CONTROL, step_slack=1, movement_memory=0)
+@guards(CONTROL, movement_memory=0)
 def test_the_step_holds_while_the_movement_wavers():
     def train(model, client, call):
-        return pulled({"w": START}, 0.02, 0.0011 * (1, 1.2, 1, 2.2)[call % 4])(model, client, call)
+        return pulled({"w": START}, 0.02, 0.001 * (1 if call % 6 else 3))(model, client, call)
 
     (run := Bare(train)).run({"w": START}, 18)
     assert len({plan.tensors["w"].step for plan in run.plans[6:]}) == 1
@@ -76,3 +77,15 @@ def test_a_first_download_from_a_checkpoint_is_free_and_close():
     run.run(start, 1)
     assert run.traffic.bytes_down < 300
     assert relative_error(run.seen[0][0]["w"], start["w"]) < 2e-5
+
+
+@guards(CONTROL, step_slack=1)
+def test_a_step_that_is_off_by_half_stays():
+    assert _settled(1.5 * 2**-7, 2**-7) == _settled(2**-7 / 1.5, 2**-7) == 2**-7
+    assert _settled(3.5 * 2**-7, 2**-7) == 2**-5
+
+
+@guards(CONTROL, forced_step=100)
+def test_however_low_a_fixed_rate_is_the_model_arrives_recognisably():
+    (run := Bare(downlink="entropy(bits=0.01)")).run({"w": START}, 4)
+    assert relative_error(run.seen[0][-1]["w"], run.models[-2]["w"]) < 0.4

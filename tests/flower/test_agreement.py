@@ -102,8 +102,10 @@ def test_all_clients_use_the_largest_norm():
 
 
 def test_all_clients_keep_the_same_block_whatever_they_left_untouched():
+    step = np.sign(noise := normal(*ZEROS["weight"].shape)) + noise / 9
+
     def train(model, client, call):
-        return {"first": model["first"] + client, "weight": model["weight"] + 2}
+        return {"first": model["first"] + client * normal(10, 30), "weight": model["weight"] + step}
 
     grid = Lab(train).grid(uplink="global_rand_k_max_norm(k=300)", downlink="raw")
     model, covered = {"first": np.zeros((10, 30), np.float32), **ZEROS}, 0
@@ -157,7 +159,7 @@ def damage(reply, context):
     ("fault", "cause"),
     [
         (fail, "out of battery"),
-        (damage, "the norm cannot be nan"),
+        (damage, "the proposal is malformed"),
     ],
 )
 @pytest.mark.recovers

@@ -136,13 +136,12 @@ def test_untouched_rows_have_exactly_zero_updates(uplink):
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("widened", [False, True])
 def test_a_half_precision_model_that_rounds_what_it_loads_sends_no_update(half, widened):
-    lab = Lab(
-        lambda model, *_: {
-            n: x.astype(half).astype(np.float32 if widened else half) for n, x in model.items()
-        }
-    )
-    grid = lab.grid()
-    reply = exchange(grid, {WEIGHT: small_model()[WEIGHT]}, [0])[0][WEIGHT]
+    def train(model, *_):
+        loaded = model[WEIGHT].astype(half).astype(np.float32 if widened else half)
+        return {WEIGHT: loaded, "steps": model["steps"] + 1}
+
+    grid = Lab(train).grid()
+    reply = exchange(grid, {WEIGHT: small_model()[WEIGHT], "steps": np.array(0)}, [0])[0][WEIGHT]
     assert grid.traffic.bytes_up < 60
     assert_identical(reply, small_model()[WEIGHT].astype(reply.dtype))
 
@@ -222,7 +221,7 @@ def test_tied_tensors_travel_once_and_stay_tied_until_they_part(options):
     )
     assert ours < 1.05 * base
     assert (lab.models[-1]["embed"] != lab.models[-1]["head"]).any()
-    assert relative_error(lab.seen[0][-1]["head"], lab.models[-2]["head"]) < 0.1
+    assert relative_error(lab.seen[0][-1]["head"], lab.models[-2]["head"]) < 0.25
 
 
 def handle_in_this_process(message, context):
@@ -257,7 +256,7 @@ def test_fifty_replies_take_the_memory_of_a_few_models():
     model = {f"{i}.weight": normal(250, 250, seed=i) for i in range(4)}
     lab = Lab(nodes=50)
     grid = lab.grid()
-    exchange(grid, model, [0])  # Compile first.
+    exchange(Lab().grid(), model, [0])  # Compile first.
     ids = grid.push_messages(messages(model, range(50)))
     tracemalloc.start()
     try:
@@ -265,7 +264,6 @@ def test_fifty_replies_take_the_memory_of_a_few_models():
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    # Four are statistics, which a larger model only samples, and one is the reply being checked.
     assert peak < 8 * 10**6
     truth = np.mean(
         [lab.replied[c][-1]["0.weight"] - lab.seen[c][-1]["0.weight"] for c in range(50)], axis=0

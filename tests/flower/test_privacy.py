@@ -1,5 +1,7 @@
 """Flower's differential privacy, with fedcomp in the chain."""
 
+import json
+
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -9,7 +11,7 @@ from flwr.serverapp import strategy as flower
 
 import fedcomp
 from fedcomp._flower import records
-from helpers import assert_same_model, normal, small_model
+from helpers import assert_same_model, drift, normal, small_model
 from lab import FIRST, Lab
 from legacy_lab import LegacyLab, serve
 
@@ -220,3 +222,49 @@ def test_a_grid_heeds_a_privacy_wrapper_in_a_legacy_workflow():
     grid = fedcomp.CompressedGrid(LegacyLab().federation, uplink="qsgd_max_norm")
     with pytest.raises(ValueError, match="would show each client"):
         serve(grid, private, 1, workflow=True)
+
+
+def clipped_reply(model, norm, train, mods=(fixedclipping_mod,), **options):
+    content = {"arrays": records.to_record(model), "config": ConfigRecord({"clipping_norm": norm})}
+    grid = Lab(train, mods=[fedcomp.compression_mod, *mods]).grid(seed=0, **options)
+    (reply,) = grid.send_and_receive([Message(RecordDict(content), FIRST, "train")])
+    return records.to_arrays(reply.content["arrays"]), grid.traffic
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("norm", [0.02, 0.3])
+def test_the_bound_holds_in_the_type_that_the_strategy_gets(dtype, norm):
+    model = {WEIGHT: small_model()[WEIGHT].astype(dtype)}
+    reply, _ = clipped_reply(model, norm, drift, preset="max")
+    update = reply[WEIGHT].astype(float) - model[WEIGHT]
+    assert norm / 2 < np.linalg.norm(update) <= norm
+
+
+def test_exact_tensors_are_not_scaled_back():
+    model = {"kept": normal(40, 50, seed=3), **small_model()}
+
+    def train(sent, *_):
+        return drift(sent, 0, 0)
+
+    norm = length(train(model), model)
+    reply, _ = clipped_reply(model, 1.0001 * float(norm), train, (), exact="kept")
+    assert (reply["kept"] == train(model)["kept"]).all()
+    assert length(reply, model) <= 1.0002 * norm
+
+
+def test_a_clipping_norm_that_means_something_else_changes_neither_update_nor_bytes():
+    (reply, traffic), (expected, usual) = (
+        clipped_reply(small_model(), norm, drift, ()) for norm in (0.01, "not a number")
+    )
+    assert_same_model(reply, expected)
+    assert traffic.bytes_up == usual.bytes_up < usual.plain_up / 10
+
+
+def test_the_report_tells_no_client_or_layer_from_another(tmp_path):
+    private = flower.DifferentialPrivacyServerSideFixedClipping(flower.FedAvg(), 0.1, 1, 3)
+    (lab := Lab()).run(small_model(), 2, private)
+    fedcomp.write_report(lab.strategy, path := tmp_path / "report.json")
+    report = json.loads(path.read_text())
+    assert report["clients"] == report["layers"] == []
+    rows = [row for found in report["rounds"] for row in found["tensors"]]
+    assert {(row["noise"], row["reply_treatment"]) for row in rows} == {(None, None)}

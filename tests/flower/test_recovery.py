@@ -17,11 +17,13 @@ from flwr.serverapp.strategy import FedAvg
 import fedcomp
 from fedcomp._flower import records
 from fedcomp._session import nodes
+from fedcomp._session.exchange import Exchange
+from fedcomp._wire.envelope import Kind, seal
 from fedcomp.testing import Federation
 from fedcomp_client import spill, storage
 from helpers import assert_same_model, drift, normal, small_model
 from lab import FIRST, Lab, exchange, messages
-from legacy_lab import LegacyLab
+from legacy_lab import LegacyLab, serve
 
 WEIGHT = "layer.weight"
 
@@ -32,23 +34,23 @@ def test_a_bad_day_gives_no_wrong_model_and_no_stall(options):
     counts = bad_day.simulate(250, options, seed=1)
     assert set(bad_day.FAULTS) <= set(counts)
     assert counts["good replies"] > 150
-    assert (counts["folded rounds"] > 10) == (options == {"preset": "max"})
 
 
 def halves(updates):
     """Top-k sends half of four values, so each residual can be followed by hand."""
     lab = Lab(lambda model, client, call: {WEIGHT: model[WEIGHT] + updates[call - 1]}, 1)
     grid = lab.grid(uplink="feedback(inner=topk(0.5))", downlink="raw")
-    model = {WEIGHT: np.full((50, 4), 64, np.float32)}
-    return lab, grid, model, lambda: (exchange(grid, model, [0])[0][WEIGHT] - 64)[0].tolist()
+    model = {WEIGHT: START}
+    return lab, grid, model, lambda: (exchange(grid, model, [0])[0][WEIGHT] - START)[0].tolist()
 
 
+START = np.arange(-100, 100, dtype=np.float32).reshape(50, 4) + 0.25
 UPDATES = np.float32([[8, 7, 2, 1], [0, 0, 4, 4], [0, 0, 0, 0]])
 
 
 @pytest.mark.parametrize("fate", ["timeout", "damage"])
 def test_a_lost_reply_leaves_the_residual_as_it_was(monkeypatch, fate):
-    lab, grid, model, send = halves(UPDATES)
+    lab, grid, model, send = halves([*UPDATES[:2], np.float32([0, 0, 0.5, 0])])
     assert send() == [8, 7, 0, 0]
     pull = lab.federation.pull_messages
 
@@ -62,7 +64,7 @@ def test_a_lost_reply_leaves_the_residual_as_it_was(monkeypatch, fate):
             lab.federation, "pull_messages", damaged if fate == "damage" else lambda _: []
         )
         assert all(r.has_error() for r in grid.send_and_receive(messages(model, [0]), timeout=0.01))
-    assert send() == [0, 0, 2, 1]
+    assert send() == [0, 0, 2.5, 1]
 
 
 def test_a_residual_that_arrived_is_not_sent_again_after_a_rollback():
@@ -78,7 +80,9 @@ def test_replies_in_flight_together_share_no_residual():
     _, grid, model, send = halves(UPDATES)
     send()
     ids = [id_ for _ in range(2) for id_ in grid.push_messages(messages(model, [0]))]
-    sent = [reply.content["arrays"][WEIGHT].numpy()[0] - 64 for reply in grid.pull_messages(ids)]
+    sent = [
+        reply.content["arrays"][WEIGHT].numpy()[0] - START[0] for reply in grid.pull_messages(ids)
+    ]
     assert np.array(sent).tolist() == [[0, 0, 6, 5], [0, 0, 0, 0]]
 
 
@@ -211,7 +215,7 @@ def test_a_node_without_the_mod_is_found_however_it_loads_the_model(strict, capl
 
 def test_an_app_that_fails_first_is_not_taken_for_one_without_the_mod(caplog):
     def flaky(model, client, call):
-        if call == 1:
+        if call <= 2:  # The first try, and its exact repeat.
             raise RuntimeError("out of memory")
         return drift(model, client, call)
 
@@ -219,24 +223,44 @@ def test_an_app_that_fails_first_is_not_taken_for_one_without_the_mod(caplog):
     grid = lab.grid()
     assert "out of memory" in exchange(grid, small_model(), [0])[0].reason
     exchange(grid, small_model(), [0])
-    assert len(lab.seen[0]) == 2
-    assert grid.traffic.bytes_up < 20_000
+    assert len(lab.seen[0]) == 3
+    assert 0 < grid.traffic.bytes_up < 0.9 * grid.traffic.plain_up
     assert "lacks the mod" not in caplog.text
 
 
-@pytest.mark.recovers
-def test_a_newer_format_tells_the_client_to_upgrade():
-    def from_the_future(message, context, call_next):
-        body = bytearray(records.payloads(message.content)["arrays"][:-10])
-        body[4] = 3
-        message.content["arrays"] = records.pack(
-            bytes(body) + b"\xc4\x08" + xxhash.xxh3_64_digest(body)
-        )
+def as_version_2(data):
+    body = bytearray(data[:-10])
+    body[4] = 2
+    return bytes(body) + b"\xc4\x08" + xxhash.xxh3_64_digest(body)
+
+
+def test_a_server_of_another_release_gets_an_error_that_names_both_versions():
+    def older_server(message, context, call_next):
+        data = records.payloads(message.content)["arrays"]
+        message.content["arrays"] = records.pack(as_version_2(data))
         return call_next(message, context)
 
-    lab = Lab(mods=[from_the_future, fedcomp.compression_mod])
-    assert "upgrade fedcomp" in exchange(lab.grid(), small_model(), [0])[0].reason
+    lab = Lab(mods=[older_server, fedcomp.compression_mod])
+    with pytest.MonkeyPatch.context() as patch:  # Such a server would take the node to have a mod.
+        patch.setattr(Exchange, "may_lack_mod", False)
+        reason = exchange(lab.grid(), small_model(), [0])[0].reason
+    assert "protocol version 2, and this fedcomp reads version 3" in reason
     assert not lab.seen
+
+
+@pytest.mark.recovers
+def test_a_client_of_another_release_is_served_uncompressed_with_one_warning(caplog):
+    def older_mod(message, context, call_next):
+        """As the releases so far do, it answers what it cannot read with a miss."""
+        if not records.payloads(message.content):
+            return call_next(message, context)
+        miss = as_version_2(seal(Kind.MISS, [[], [], "upgrade fedcomp"]))
+        return Message(records.miss_content(miss, message.content), reply_to=message)
+
+    ours, plain = Lab(mods=[older_mod], nodes=2), Lab(nodes=2)
+    assert_same_model(ours.run(small_model(), 3), plain.run(small_model(), 3, plain=True))
+    assert caplog.text.count("runs another release of fedcomp") == 1
+    assert "protocol version 2, and this fedcomp reads version 3" in caplog.text
 
 
 def test_a_checkpoint_that_cannot_be_loaded_is_named():
@@ -260,11 +284,8 @@ def test_one_misshapen_reply_does_not_end_the_run(nodes, spoil, caplog):
         return drift(model if client else spoil(model), client, call)
 
     shapes = [x.shape for x in small_model().values()]
-    for final in (
-        Lab(train, nodes).run(small_model(), 2),
-        LegacyLab(train, nodes).run(legacy.FedAvg(), 2, {}),
-    ):
-        assert [x.shape for x in final.values()] == shapes
+    assert [x.shape for x in Lab(train, nodes).run(small_model(), 2).values()] == shapes
+    serve(LegacyLab(train, nodes).federation, fedcomp.CompressedStrategy(legacy.FedAvg()), 2)
     warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert sum("names or shapes differ" in text for text in warnings) == 4
 

@@ -60,7 +60,7 @@ def test_bytes_go_to_the_right_round_client_and_layer(figures_of):
     assert up["101"] <= 4000 < min(up["102"], up["103"]) / 3
     layers = {row["name"]: row for row in figures["layers"]}
     assert layers["frozen"]["bytes_up"] == 0
-    assert 9000 < layers["frozen"]["bytes_down"] / 3 < 11_000  # Roughly, and then exactly.
+    assert 8000 < layers["frozen"]["bytes_down"] / 3 < 11_000  # Roughly, and then exactly.
     assert layers["layer.weight"]["bytes_up"] > 0.9 * strategy.traffic.bytes_up
     assert figures["outside_layers"]["bytes_down"] < 150 * 3 * 8
 

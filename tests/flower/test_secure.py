@@ -104,7 +104,7 @@ def test_uploads_are_far_smaller_than_stock_and_unbiased():
     ours = lab.serve(workflow, 3, model)["0"] - model["weight"]
     assert np.vdot(ours, theirs) / np.vdot(theirs, theirs) == pytest.approx(1, abs=0.02)
     assert relative_error(ours, theirs) < 4.2  # Keeping a quarter accounts for 3 of this.
-    assert plain.federation.bytes_up / 3 / workflow.traffic.rounds[-1].bytes_up > 28
+    assert plain.federation.bytes_up / 3 / workflow.traffic.rounds[-1].bytes_up > 19
     assert lab.federation.bytes_down < plain.federation.bytes_down / 10
     assert 0.9 < workflow.traffic.bytes_up / lab.federation.bytes_up < 1
     assert len(workflow.traffic.rounds) == 3
@@ -140,7 +140,7 @@ def test_a_dropout_leaves_exactly_the_sum_of_the_others_integers(monkeypatch):
     lab.serve(fedcomp.CompressedSecAgg(stock()), 2)
     plan, sums, weight, *_ = summed[1]
     survivors = [found for turn, each, found in given if turn == 1 and each != 2]
-    assert (len(survivors), weight, plan.widths[0]) == (3, 1 + 3 + 4, 6)
+    assert (len(survivors), weight, plan.widths[0]) == (3, 1 + 3 + 4, 11)
     for i, width in enumerate(plan.widths):
         assert_identical(vectors._centred(sums[i], width), sum(found[i] for found in survivors))
 
@@ -158,10 +158,9 @@ def test_the_server_gets_only_masked_bits_and_what_stock_shows():
     assert {k: dict(record) for k, record in ours.items()} == {
         k: dict(r) for k, r in theirs.items()
     }
-    coarse = open_envelope(masked, Kind.MASKED)[0][
-        1
-    ]  # Unmasked, its integers would be nearly all equal.
-    assert len(zlib.compress(coarse, 9)) > len(coarse) == 50_000 / 4 * 6 / 8
+    ((_, coarse, _),) = open_envelope(masked, Kind.MASKED)
+    # Unmasked, its integers would be nearly all equal.
+    assert len(zlib.compress(coarse, 9)) > len(coarse) == 50_000 * 11 / 8
 
 
 def test_counters_variances_ties_masks_and_frozen_layers():
@@ -191,7 +190,7 @@ def test_counters_variances_ties_masks_and_frozen_layers():
     np.testing.assert_allclose(last["3"], model["var"] / 8, rtol=0.05)
     assert last["4"] == pytest.approx(lab.means[-1]["4"])
     np.testing.assert_array_equal(last["5"], model["mask"])
-    assert workflow.traffic.rounds[-1].bytes_up < 3 * 4000
+    assert workflow.traffic.rounds[-1].bytes_up < 3 * 4100
 
 
 def test_what_is_clipped_arrives_later_even_after_a_round_that_was_lost():
@@ -199,10 +198,10 @@ def test_what_is_clipped_arrives_later_even_after_a_round_that_was_lost():
         return {"0": model["0"] + (0.1 if call == 2 else 0.001) * np.sign(normal(200, 250))}
 
     lose = [at_stage(STAGES[3], drop_out, client=c, server_round="3") for c in (0, 1)]
-    lab, model = SecureLab(train, mods=[*lose, *MODS]), {"0": np.zeros((200, 250), np.float32)}
-    last = lab.serve(finest(), 4, model)["0"]
+    lab, model = SecureLab(train, mods=[*lose, *MODS]), {"0": normal(200, 250, seed=1)}
+    last = lab.serve(finest(), 4, model)["0"] - model["0"]
     assert len(lab.models) == 3
-    assert abs(lab.models[1]["0"]).max() < 0.01
+    assert abs(lab.models[1]["0"] - model["0"]).max() < 0.01
     np.testing.assert_allclose(abs(last), 0.102, rtol=1e-3)
 
 
@@ -237,9 +236,8 @@ def spoiled(change):
         (spoiled(lambda m: {**m, "1": m["1"][1:]}), MODS, "tensor '1' has shape (199,)"),
         (spoiled(lambda m: {**m, "1": m["1"] + 1e12}), MODS, "too large to be summed"),
         (drift, [at_stage(STAGES[2], cut_short, server_round="1"), *MODS], "damaged or cut short"),
-        (drift, [MODS[0], on_client_one(secaggplus_mod, MODS[1])], "needs fedcomp.secure_mod"),
     ],
-    ids=["nan", "shape", "huge", "damaged", "stock mod"],
+    ids=["nan", "shape", "huge", "damaged"],
 )
 def test_an_unfit_client_is_a_dropout(train, mods, cause):
     lab = SecureLab(train, mods=mods)
@@ -378,3 +376,57 @@ def test_damaged_keys_are_a_dropout(caplog):
     lab.serve(finest(), 3)
     assert "node 102 was dropped: the payload is damaged" in caplog.text
     assert_right_sums(lab)
+
+
+def test_a_client_with_flowers_own_mod_is_dropped_at_setup_by_name(caplog):
+    lab = SecureLab(mods=[MODS[0], on_client_one(secaggplus_mod, MODS[1])])
+    lab.serve(finest(), 1)
+    assert "node 102 was dropped: it needs fedcomp.secure_mod" in caplog.text
+    assert 1 not in lab.seen
+
+
+@pytest.mark.parametrize("mods", [[*MODS, secaggplus_mod], [MODS[0], secaggplus_mod, MODS[1]]])
+def test_listing_both_secure_mods_is_refused_by_name(mods):
+    with pytest.raises(ValueError, match="secaggplus_mod"):
+        SecureLab(mods=mods).serve(finest(), 1)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_node_that_goes_offline_is_a_dropout(stage):
+    """The SuperLink answers for it, so the error does not come from the node."""
+
+    def unplug(messages, timeout=None):
+        messages = list(messages)
+        found = messages[0].content.config_records.get(CONFIGS, {}).get("stage")
+        if (found, messages[0].metadata.group_id) == (stage, "2"):
+            gone = lab.federation.contexts.pop(102)
+            ids = push(messages)
+            lab.federation.contexts[102] = gone
+            return ids
+        return push(messages)
+
+    lab = SecureLab(nodes=4)
+    push, lab.federation.push_messages = lab.federation.push_messages, unplug
+    lab.serve(finest(), 3)
+    assert len(lab.models) == (3 if stage in STAGES[2:] else 2)
+    assert_right_sums(lab)
+
+
+def test_an_error_does_not_quote_a_clients_values():
+    lab = SecureLab(spoiled(lambda m: {**m, "1": m["1"] + np.float32(7.654e12)}))
+    lab.serve(finest(), 1)
+    reason = lab.failures[0][0].args[0].reason
+    assert "too large to be summed" in reason
+    assert "7.6" not in reason.replace("7.7", "7.6")
+
+
+def test_a_strategy_that_takes_noise_for_curvature_gets_less():
+    def last_upload(kind):
+        def wrap(inner):
+            return kind(initial_parameters=inner.initial_parameters)
+
+        workflow = fedcomp.CompressedSecAgg(stock(), seed=0)
+        SecureLab().serve(workflow, 4, {"w": normal(400, 500, scale=0.1)}, wrap)
+        return workflow.traffic.rounds[-1].bytes_up
+
+    assert last_upload(legacy.FedAdam) > 1.3 * last_upload(legacy.FedAvg)

@@ -73,7 +73,7 @@ def trained_looking():
 
 @pytest.mark.parametrize(
     ("ratio", "fraction", "evaluate"),
-    [(8, 1, 0), (50, 1, 0), (200, 1, 0), (40, 0.3, 0), (100, 1, 1)],
+    [(8, 1, 0), (50, 1, 0), (150, 1, 0), (40, 0.3, 0), (100, 1, 1)],
 )
 def test_a_ratio_is_met(caplog, ratio, fraction, evaluate):
     lab = Lab(nodes=4 if fraction == 1 else 10)

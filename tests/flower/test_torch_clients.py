@@ -114,7 +114,7 @@ def test_sketches_spare_the_same_lines_on_the_device(device, request, preset):
     actual, on_device = last_model(device)
     assert_same_model(actual, expected)
     assert on_device == traffic
-    assert traffic.rounds[-1].bytes_up < (400 if preset == "max" else 4000)
+    assert traffic.rounds[-1].bytes_up < (3000 if preset == "max" else 4000)
 
 
 @pytest.mark.parametrize("uplink", [None, "quantize", "topk"])

@@ -76,7 +76,11 @@ def published(models, **conditions):
 
 FIRST = published([MODEL])
 UPLINKS = None, fedcomp.from_spec("entropy(3)")
-TERMS = [terms_for(Config.build(FEDAVG), published([MODEL], uplink=x).plan, 99) for x in UPLINKS]
+# Only the first has a clipping norm, so an upload shows which of them it answers.
+TERMS = [
+    terms_for(Config.build(FEDAVG), published([MODEL], uplink=uplink).plan, None if uplink else 1e9)
+    for uplink in UPLINKS
+]
 ROOM = 2**16
 SHAPES = {"w": (9, 17), "running_var": (20,), "n": (3,)}
 SIZES = {name: math.prod(shape) for name, shape in SHAPES.items()}
@@ -87,7 +91,7 @@ PLAN = plan.Plan(
 
 def read_upload(data):
     body = unseal(data, Kind.UPLOAD, UploadBody)
-    upload = Upload(body, FIRST.exact, FIRST.version, TERMS[bool(body.specs)])
+    upload = Upload(body, FIRST.exact, FIRST.version, TERMS[not body.is_within_norm])
     return [upload.decode(name) for name in upload.layout]
 
 

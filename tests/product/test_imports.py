@@ -35,7 +35,7 @@ def test_importing_it_loads_nothing_slow():
 
 
 def test_a_numpy_federation_never_imports_torch():
-    loaded = loaded_by("import lab; lab.Lab().run(lab.small_model(), 2)")
+    loaded = loaded_by("import lab, helpers; lab.Lab().run(helpers.small_model(), 2)")
     assert "fedcomp_client.mod" in loaded
     assert not loaded & {"torch", "triton", "ray", "ml_dtypes", "sklearn"}
 

@@ -197,10 +197,10 @@ def tiny_pretraining(monkeypatch, tmp_path):
 
 
 def test_a_fine_tune_learns_from_a_checkpoint_that_is_trained_once(monkeypatch, tiny_pretraining):
-    for name, value in ("_WIDTH", 64), ("_LAYERS", 1), ("_BATCH_BYTES", 256), ("_TEST_BYTES", 2048):
+    for name, value in ("_WIDTH", 64), ("_LAYERS", 1), ("_BATCH_BYTES", 256):
         monkeypatch.setattr(gpt, name, value)
+    monkeypatch.setattr("fedcomp_simulations.workloads.language_model._TEST_TOKENS", 2048)
     monkeypatch.setattr("fedcomp._downlink.publisher.WORTH_ASKING", 1)
-    monkeypatch.setattr("fedcomp._sync.random_start._looks_drawn", lambda _: False)
     written = gpt.pretrain("cpu").stat().st_mtime_ns
     plain, ours = (
         experiment.run(catalog.build("gpt-finetune", 0, rounds=2), options, lambda: None)

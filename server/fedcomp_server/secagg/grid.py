@@ -77,6 +77,8 @@ class SecureGrid(CompressedGrid):
         self._count("bytes_up", replies, asked)
         if self._is_on:
             replies = [self._unpacked(*pair, stage) for pair in zip(replies, asked, strict=True)]
+            if stage == Stage.SETUP and replies and all(reply.has_error() for reply in replies):
+                raise ValueError(f"no client can take part: {replies[0].error.reason}")
         self._count("plain_up", replies, asked)
         return [*replies, *errors]
 
