@@ -7,7 +7,8 @@ An *energy* is a mean square. In one round, for one tensor:
 - s, the *response*, is the share of a rounding error that shows in the model's next move;
 - sN / E, the *undone share*, is the part of a round's work that goes into undoing noise.
 
-The evidence is from the workloads of ``docs/benchmarks.md`` and the apps in ``tests/zoo``.
+The presets were chosen on the workloads of ``docs/benchmarks.md``. For the evidence behind any one
+threshold, find the test that ``@guards`` it: that test fails without it.
 """
 
 from dataclasses import dataclass

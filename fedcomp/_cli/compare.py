@@ -38,6 +38,9 @@ _LARGE = 2**24
 # A vector that moves this many times as far as most values do is taken for a running statistic.
 _FAST = 4
 
+# One update shows no response to noise, so a preset's row assumes this one.
+_USUAL_RESPONSE = 0.005
+
 
 class _Candidate(NamedTuple):
     spec: str  # As it was typed, which is often shorter than the method's own.
@@ -74,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     paths = [path for path in (arguments.first, arguments.second) if path]
     rate = bandwidth.bits_per_second(arguments.bandwidth)
-    _candidates(arguments.methods or ())  # Before the slow reading.
+    _candidates(arguments.methods or (), 1)  # Before the slow reading.
     if arguments.plot:
         check_plot_path(arguments.plot, *paths)
     forecast.check(arguments)
@@ -85,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
     specs = arguments.methods or (*_METHODS, *(_SLOW_METHODS if values <= _LARGE else ()))
     if not arguments.methods and values > _LARGE:
         remark("lowrank and eden are slow on a model this large. To try them, use --methods")
-    methods, rows = _candidates(specs), []
+    methods, rows = _candidates(specs, arguments.clients), []
     if unscored := _statistics(update):
         remark(
             f"errors leave out vectors that move far, as running statistics do: {listed(unscored)}"
@@ -125,11 +128,12 @@ def run(arguments: argparse.Namespace) -> None:
         remark(f"plot written to {arguments.plot}")
 
 
-def _candidates(specs: Sequence[str]) -> list[_Candidate]:
+def _candidates(specs: Sequence[str], clients: int) -> list[_Candidate]:
     found = []
     for spec in options.split(specs):
         if (word := options.word(spec).lower()) in PRESETS:
-            method = Sketch(round(bits_for(PRESETS[word].uplink_noise), 2))
+            earned = clients * PRESETS[word].uplink_undone / _USUAL_RESPONSE
+            method = Sketch(round(bits_for(min(earned, PRESETS[word].reply_noise)), 2))
             found.append(_Candidate(str(method), method, word))
         elif word == "all":
             found += [

@@ -179,7 +179,7 @@ class _Writer:
     def _for_lossy(
         self, name: str, update: Tensor, profile: ReplyProfile, start: Base
     ) -> lossy.Update | None:
-        """Return None if float32 could not hold the update, or so little noise. It then goes exactly."""
+        """Return None if float32 could not hold the update or its noise. It then goes exactly."""
         x, lattice = self._reply[name], self._base[name].lattice
         bounds = zeros = None
         if start is Base.NONE:  # A change has no range to keep, and its noise is over itself.

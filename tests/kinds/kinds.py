@@ -6,6 +6,7 @@ Each takes CompressedGrid's options, or None for the plain run. Bytes are whole 
 import functools
 import json
 import logging
+import random
 from typing import NamedTuple
 
 import numpy as np
@@ -138,6 +139,7 @@ def train(sent, client, turn, state):
 
 
 def private(options, adaptive=False):
+    random.seed(0)
     np.random.seed(0)  # noqa: NPY002 (Flower draws its noise from there)
     inner = flower.FedAvg(fraction_evaluate=0)
     if adaptive:
@@ -153,6 +155,7 @@ def private(options, adaptive=False):
 
 
 def by_strategy(options, kind=flower.FedAvg):
+    random.seed(0)  # Flower orders its clients with this generator.
     network, strategy = Network({"train": train}, 6, None), kind(fraction_evaluate=0)
     if options is not None:
         strategy = fedcomp.CompressedStrategy(strategy, seed=0, **options)

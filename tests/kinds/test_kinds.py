@@ -15,28 +15,39 @@ def saving(kind, direction="total"):
     return getattr(plain, direction) / getattr(ours, direction)
 
 
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 @pytest.mark.parametrize(
-    ("kind", "direction", "least"),
+    ("kind", "usual"),
     [
-        ("fixed clipping", "total", 10),
-        pytest.param("adaptive clipping", "total", 10, marks=pytest.mark.long),
-        ("SCAFFOLD", "total", 6),
-        pytest.param("three widths", "down", 15, marks=pytest.mark.long),
-        ("personalised", "down", 15),
-        ("vertical", "total", 4),
+        ("FedAvg", 41),
+        ("undeclared mean", 3.7),
+        long("undeclared changes", 2.7),
+        ("fixed clipping", 16),
+        long("adaptive clipping", 18),
+        ("SCAFFOLD", 5.3),
+        long("three widths", 33),
+        ("personalised", 3.5),
+        ("vertical", 3.3),
     ],
 )
-def test_it_saves_at_plain_quality(kind, direction, least):
-    assert saving(kind, direction) > least
+def test_it_saves_about_what_the_docs_say_at_plain_quality(kind, usual):
+    assert saving(kind) > 0.9 * usual
 
 
 @pytest.mark.parametrize(
-    ("kind", "twin"), [("changes", "weights"), ("gradients", "weights of one step")]
+    ("kind", "share"),
+    [("a subclass that logs", 0.7), ("declared mean", 0.9), ("declared changes", 0.9)],
 )
+def test_it_saves_nearly_what_fedavg_does(kind, share):
+    assert saving(kind) > share * saving("FedAvg")
+
+
 @pytest.mark.long
-def test_deltas_go_up_as_cheaply_as_weights(kind, twin):
-    assert saving(kind, "up") > 0.9 * saving(twin, "up")
-    assert saving(kind) > 0.9 * saving(twin)
+def test_gradients_go_up_as_cheaply_as_weights():
+    assert saving("gradients", "up") > 0.9 * saving("weights of one step", "up")
 
 
 @pytest.mark.long
@@ -46,7 +57,7 @@ def test_a_model_in_an_evaluate_reply_is_next_to_free():
 
 @pytest.mark.parametrize("key", ["dc", pytest.param("control", marks=pytest.mark.long)])
 def test_scaffolds_variate_stays_the_mean_of_the_clients(key):
-    ours = pair("SCAFFOLD")[1] if key == "dc" else kinds.scaffold({}, key)
+    ours = pair("SCAFFOLD")[1] if key == "dc" else kinds.scaffold({"aggregation": "mean"}, key)
     assert ours.drift < 0.1
 
 

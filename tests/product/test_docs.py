@@ -17,7 +17,7 @@ from fedcomp_simulations.workloads.workload import Schedule
 from helpers import BUILT_IN
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def code_in(page):

@@ -35,17 +35,23 @@ class Perceptron:
 
 
 class MajorityVote(Perceptron, App):
+    saving = 3.2
+
     def step(self, updates):
         return 0.005 * np.sign(np.sign(updates).sum(axis=0))
 
 
 class Normalised(Perceptron, App):
+    saving = 3.0
+
     def step(self, updates):
         return 0.4 * np.mean([u / np.linalg.norm(u) for u in updates], axis=0)
 
 
 class OwnClipping(Perceptron, App):
     """No true update is clipped for long, but one that rounding has lengthened would be."""
+
+    saving = 3.0
 
     def step(self, updates):
         return np.mean([u * min(1, 0.3 / np.linalg.norm(u)) for u in updates], axis=0)
@@ -54,6 +60,7 @@ class OwnClipping(Perceptron, App):
 class OwnMomentum(Perceptron, App):
     """This is a mean, with weights of its own, so it may declare that."""
 
+    saving = 30
     aggregation = "mean"
 
     def setup(self):
@@ -69,6 +76,7 @@ class OwnMomentum(Perceptron, App):
 class OwnMedian(App):
     """A median of coarsely rounded updates is nearly always zero."""
 
+    saving = 3.1
     clients, rounds, tolerance = 7, 40, 0.03
 
     def setup(self):

@@ -8,6 +8,7 @@ from zoo import App, mean, softmax
 class KMeans(App):
     """Features are in their own units, and some lie far from zero."""
 
+    saving = 2.4
     rounds, tolerance, is_relative = 10, 0.002, True
 
     def setup(self):
@@ -36,6 +37,8 @@ class KMeans(App):
 class Nmf(App):
     """Multiplicative updates, under which a zero or a negative entry never recovers."""
 
+    saving = 2.6
+
     def setup(self):
         topics = self.rng.gamma(0.2, 1, (8, 300))
         self.data = [self.rng.gamma(1, 1, (60, 8)) @ topics for _ in range(self.clients)]
@@ -62,6 +65,7 @@ class Nmf(App):
 
 
 class GaussianMixture(App):
+    saving = 2.3
     rounds, tolerance = 8, 0.003
 
     def setup(self):
@@ -92,6 +96,7 @@ class GaussianMixture(App):
 class LogisticRegression(App):
     """Preconditioned steps on features whose units span five decades."""
 
+    saving = 4.0
     rounds = 15
 
     def setup(self):
@@ -119,6 +124,8 @@ class LogisticRegression(App):
 class Pruning(App):
     """From round 6, clients keep the weights that are not zero and are among the largest."""
 
+    saving = 14
+
     def setup(self):
         self.truth = self.normal(60, 60) * (self.rng.random((60, 60)) < 0.15)
         self.data = [self.normal(200, 60) for _ in range(self.clients)]
@@ -143,6 +150,7 @@ class Pruning(App):
 class Scaffold(App):
     """Plain FedAvg would stop a hundred times as far from the optimum as this may."""
 
+    saving = 2.3
     rounds, tolerance = 30, 5e-5
 
     def setup(self):
@@ -173,6 +181,8 @@ class Scaffold(App):
 class AdamState(App):
     """The moments follow the weights in one list, and are averaged with them."""
 
+    saving = 7.4
+
     def setup(self):
         self.unit, truth = 10 ** self.rng.uniform(-2, 0, 150), self.normal(150, 10)
         self.data = [self.normal(400, 150) * self.unit for _ in range(self.clients)]
@@ -199,6 +209,7 @@ class AdamState(App):
 class CoxRegression(App):
     """Diagonal Newton steps on each hospital's partial likelihood. Hospitals differ in size."""
 
+    saving = 4.1
     tolerance = 0.002
 
     def setup(self):
@@ -229,6 +240,7 @@ class CoxRegression(App):
 class Pca(App):
     """Subspace iteration. A reply is a product with the covariance, a million times the basis."""
 
+    saving = 1.9
     tolerance = 0.001
 
     def setup(self):
@@ -254,6 +266,7 @@ class Pca(App):
 class MatrixFactorisation(App):
     """Users' factors stay on the client, which has ratings for only a third of the items."""
 
+    saving = 18
     rounds = 25
 
     def setup(self):
@@ -284,6 +297,7 @@ class MatrixFactorisation(App):
 class FedNova(App):
     """Clients take unequal numbers of steps, and reply with their mean gradient and that number."""
 
+    saving = 12
     rounds, tolerance, aggregation = 30, 0.002, "changes"
 
     def setup(self):
@@ -312,6 +326,7 @@ class FedNova(App):
 class TopicModel(App):
     """Expected counts of words in topics, which span many decades, and which the server adds."""
 
+    saving = 2.4
     rounds, tolerance = 15, 0.005
 
     def setup(self):
@@ -343,6 +358,7 @@ class TopicModel(App):
 class QLearning(App):
     """The values are negative and near each other, and only their differences choose actions."""
 
+    saving = 1.7
     rounds, tolerance = 25, 0.01
 
     def setup(self):
@@ -371,6 +387,7 @@ class QLearning(App):
 class AdmmLasso(App):
     """Duals stay on the clients. The server thresholds, so its model is sparse and no reply is."""
 
+    saving = 3.7
     rounds, tolerance = 40, 0.0005
 
     def setup(self):

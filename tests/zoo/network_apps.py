@@ -48,6 +48,7 @@ class Classifier:
 class TernaryWeights(Classifier, App):
     """The latent weights are trained straight through a quantiser that has thresholds."""
 
+    saving = 16
     tolerance = 0.03
 
     def used(self, model):
@@ -57,12 +58,16 @@ class TernaryWeights(Classifier, App):
 class SoftThresholds(Classifier, App):
     """A proximal step makes zeros, and lets them come back."""
 
+    saving = 5.1
+
     def step(self, *arguments):
         return [np.sign(x) * np.maximum(abs(x) - 5e-4, 0) for x in super().step(*arguments)]
 
 
 class GrowingNetwork(Classifier, App):
     """Every fifth round, all clients add the same new hidden units."""
+
+    saving = 2.0
 
     def train(self, model, client, server_round):
         if server_round % 5 == 0:
@@ -73,6 +78,8 @@ class GrowingNetwork(Classifier, App):
 
 class OwnExtrapolation(Classifier, App):
     """Each client keeps the last global model, and goes on along the difference to the new one."""
+
+    saving = 1.6
 
     def setup(self):
         super().setup()
@@ -87,6 +94,7 @@ class OwnExtrapolation(Classifier, App):
 class RestartedRate(Classifier, App):
     """The learning rate falls by four decades, and then starts again."""
 
+    saving = 16
     rounds = 24
 
     def step(self, model, client, server_round):
@@ -97,6 +105,7 @@ class RestartedRate(Classifier, App):
 class OrthogonalRecurrence(App):
     """A matrix is kept near orthogonal, and applied thirty times, which compounds any error."""
 
+    saving = 2.1
     rounds, tolerance = 25, 0.002
 
     def setup(self):
@@ -122,6 +131,7 @@ class OrthogonalRecurrence(App):
 class ComplexFilter(App):
     """A beamformer, whose weights are complex."""
 
+    saving = 20
     rounds = 40
 
     def complex(self, *shape):

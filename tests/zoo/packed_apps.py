@@ -30,6 +30,8 @@ class Gaussians:
 
 
 class EndToEnd(Gaussians, App):
+    saving = 3.0
+
     def pack(self, *parts):
         return np.ravel(parts).astype(np.float32)
 
@@ -38,6 +40,8 @@ class EndToEnd(Gaussians, App):
 
 
 class SideBySide(Gaussians, App):
+    saving = 2.9
+
     def pack(self, *parts):
         return np.stack(parts, axis=-1).astype(np.float32)
 
@@ -47,6 +51,8 @@ class SideBySide(Gaussians, App):
 
 class FlatAdam(App):
     """The weights and Adam's second moment are one vector, whose second half starts at zero."""
+
+    saving = 3.0
 
     def setup(self):
         truth = self.normal(300, 10)

@@ -8,6 +8,7 @@ from zoo import App
 class Poisson(App):
     """Each client relaxes its own band of a grid. The loss is the residual, a second difference."""
 
+    saving = 19
     tolerance = 0.002
 
     def setup(self):
@@ -34,6 +35,7 @@ class Poisson(App):
 class Ptychography(App):
     """The array holds angles, which wrap round, and each client sees a part of them."""
 
+    saving = 13
     rounds = 25
 
     def setup(self):
@@ -53,8 +55,9 @@ class Ptychography(App):
 
 
 class Langevin(App):
-    """The model is a draw from a posterior, so its spread must come out right, not only its mean."""
+    """The model is a draw from a posterior, so its spread must come out right too."""
 
+    saving = 14
     rounds, tolerance = 60, 0.03
 
     def setup(self):
@@ -75,6 +78,7 @@ class Langevin(App):
 class Antisymmetric(App):
     """Pairwise preferences. What one item gains over another, the other must lose."""
 
+    saving = 1.4
     tolerance = 0.002
 
     def setup(self):
@@ -97,6 +101,8 @@ class Antisymmetric(App):
 class BalancedFlows(App):
     """Each row must add up to zero, and every step keeps it so. An imbalance is dear."""
 
+    saving = 1.2
+
     def setup(self):
         self.goals = self.balanced(self.normal(60, 80) + self.normal(self.clients, 60, 80))
 
@@ -116,6 +122,7 @@ class BalancedFlows(App):
 class EvolutionStrategies(App):
     """Clients try perturbations of the model, so an update is mostly chance."""
 
+    saving = 11
     rounds, tolerance = 30, 0.03
 
     def setup(self):

@@ -8,6 +8,7 @@ from zoo import App, mean, softmax
 class NormalEquations(App):
     """Least squares on features that nearly repeat each other."""
 
+    saving = 1.9
     rounds, is_relative = 2, True
 
     def setup(self):
@@ -30,6 +31,7 @@ class NormalEquations(App):
 class Newton(App):
     """The reply is a gradient in the weights' position, and a Hessian."""
 
+    saving = 1.1
     rounds, tolerance = 6, 1e-4
 
     def setup(self):
@@ -58,6 +60,7 @@ class Newton(App):
 class Moments(App):
     """A variance is then the small difference of two large numbers."""
 
+    saving = 1.5
     rounds, is_relative = 1, True
 
     def setup(self):
@@ -77,6 +80,7 @@ class Moments(App):
 class FullCovariances(App):
     """A Gaussian mixture whose covariances must stay positive definite."""
 
+    saving = 2.1
     rounds, tolerance = 5, 0.003
 
     def setup(self):
@@ -110,6 +114,7 @@ class FullCovariances(App):
 class MarkovChain(App):
     """NumPy refuses to sample from a row that does not add up to 1."""
 
+    saving = 1.2
     rounds = 8
 
     def setup(self):

@@ -30,5 +30,5 @@ def test_it_trains_as_without_compression(kind, preset, caplog):
     allowed = SLACK[preset] * kind.tolerance * (expected if kind.is_relative else first - expected)
     assert on_server - expected < allowed
     assert as_received - expected < allowed
-    assert saving > kind.least_saving
+    assert saving > 0.88 * kind.saving
     assert "likely to suffer" not in caplog.text

@@ -19,7 +19,7 @@ class App:
     """
 
     clients, rounds, tolerance, is_relative = 4, 20, 0.01, False
-    saving = 1  # Against the same messages without fedcomp, under the default preset.
+    saving = None  # What it gets under the default preset, against Flower's own arrays.
     aggregation = None  # What it declares.
     combine = None  # In place of FedAvg: a function of the model and the replies.
 
