@@ -127,8 +127,6 @@ class Compressor(Described, ABC):
 
     # Whether compress_array takes halves and GPU tensors as they are.
     takes_any_tensor: ClassVar[bool] = False
-    # A promise never to use the context's state, which spares each message a field.
-    is_stateless: ClassVar[bool] = False
 
     @overload
     def compress(
@@ -283,8 +281,6 @@ class Wrapper(Compressor):
 @register("raw")
 class Raw(Compressor):
     """Exact. No parts mean all zeros, and bools or integers that are all 0 or 1 take a bit."""
-
-    is_stateless = True
 
     def compress_array(self, x: Array, seed: int) -> Parts:
         return [write_array(x)]

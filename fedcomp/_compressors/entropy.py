@@ -58,7 +58,7 @@ class Entropy(Quantizer):
     rounding: str = "stochastic"
     min_bytes: int = 0
 
-    takes_any_tensor = is_stateless = True
+    takes_any_tensor = True
 
     def __post_init__(self) -> None:
         self._settle(

@@ -86,7 +86,7 @@ class _Folded(NamedTuple):
 class _Folding(Compressor):
     """Whitens, lists the outliers, and folds the rest. A subclass rounds the sums."""
 
-    takes_any_tensor = is_stateless = True
+    takes_any_tensor = True
 
     @property
     def unbiased(self) -> bool:

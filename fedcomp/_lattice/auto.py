@@ -29,8 +29,6 @@ class Auto(Compressor):
     keeps its sign and three digits.
     """
 
-    is_stateless = True
-
     def compress_array(self, x: Array, seed: int) -> Parts:
         lattice = _lattice_for(x)
         integers = lattice.integers(x)
