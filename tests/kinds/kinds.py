@@ -114,7 +114,7 @@ class Network:
             register()(handle)
         self.federation = self.grid = Federation(app, clients)
         if options is not None:
-            self.grid = fedcomp.CompressedGrid(self.federation, seed=0, **options)
+            self.grid = fedcomp.CompressedGrid(self.federation, **{"seed": 0} | options)
 
     def ask(self, sent, turn, kind="train"):
         """``sent`` has each client's lists by key. Return their replies in that order."""
@@ -149,7 +149,7 @@ def private(options, adaptive=False):
     mod = adaptiveclipping_mod if adaptive else fixedclipping_mod
     network = Network({"train": train}, 4, None, [mod])
     if options is not None:
-        strategy = fedcomp.CompressedStrategy(strategy, seed=0, **options)
+        strategy = fedcomp.CompressedStrategy(strategy, **{"seed": 0} | options)
     result = strategy.start(network.federation, ArrayRecord(start()), 20)
     return network.outcome(loss(result.arrays.to_numpy_ndarrays()))
 
@@ -158,7 +158,7 @@ def by_strategy(options, kind=flower.FedAvg):
     random.seed(0)  # Flower orders its clients with this generator.
     network, strategy = Network({"train": train}, 6, None), kind(fraction_evaluate=0)
     if options is not None:
-        strategy = fedcomp.CompressedStrategy(strategy, seed=0, **options)
+        strategy = fedcomp.CompressedStrategy(strategy, **{"seed": 0} | options)
     result = strategy.start(network.federation, ArrayRecord(start()), 40)
     return network.outcome(loss(result.arrays.to_numpy_ndarrays()))
 
@@ -307,9 +307,10 @@ KINDS = {
 
 
 @functools.cache
-def pair(kind):
+def pair(kind, seed=0):
     app, declared = KINDS[kind]
-    return app(None), app({"preset": "balanced", "aggregation": declared})
+    plain = pair(kind)[0] if seed else app(None)
+    return plain, app({"aggregation": declared, "seed": seed})
 
 
 if __name__ == "__main__":

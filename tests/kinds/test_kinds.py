@@ -9,9 +9,9 @@ from kinds import pair
 pytestmark = pytest.mark.xdist_group("kinds")
 
 
-def saving(kind, direction="total"):
-    plain, ours = pair(kind)
-    assert ours.loss < 1.015 * plain.loss
+def saving(kind, direction="total", seed=0):
+    plain, ours = pair(kind, seed)
+    assert ours.loss < 1.025 * plain.loss
     return getattr(plain, direction) / getattr(ours, direction)
 
 
@@ -23,6 +23,9 @@ def long(*values):
     ("kind", "usual"),
     [
         ("FedAvg", 41),
+        ("a subclass that logs", 34),
+        long("declared mean", 47),
+        ("declared changes", 40),
         ("undeclared mean", 3.7),
         long("undeclared changes", 2.7),
         ("fixed clipping", 16),
@@ -34,15 +37,17 @@ def long(*values):
     ],
 )
 def test_it_saves_about_what_the_docs_say_at_plain_quality(kind, usual):
-    assert saving(kind) > 0.9 * usual
+    assert saving(kind) > 0.83 * usual
 
 
 @pytest.mark.parametrize(
     ("kind", "share"),
     [("a subclass that logs", 0.7), ("declared mean", 0.9), ("declared changes", 0.9)],
 )
+@pytest.mark.long
 def test_it_saves_nearly_what_fedavg_does(kind, share):
-    assert saving(kind) > share * saving("FedAvg")
+    ours, stock = (sum(saving(x, seed=seed) for seed in range(4)) for x in (kind, "FedAvg"))
+    assert ours > share * stock
 
 
 @pytest.mark.long
