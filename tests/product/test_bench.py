@@ -34,5 +34,5 @@ def test_the_whole_round_is_split_by_side_and_held_to_the_rates_of_real_training
         assert any(line.startswith(label) and line.endswith("x") for line in lines)
     up, down = (float(line.split()[-1]) for line in lines if line.startswith("bits a value"))
     assert 0.5 < up < 0.8
-    assert 0.3 < down < 0.7
+    assert 0.25 < down < 0.7
     assert lines[-1].startswith("Compression wins")

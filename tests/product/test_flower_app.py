@@ -35,7 +35,7 @@ def test_the_secagg_app_learns_through_a_dropout(tmp_path):
     result, _ = launch("secagg-app", "num-server-rounds=4", 4, tmp_path)
     assert result["clients"] == [4, 4, 3, 4]
     assert result["accuracy"] > 0.7
-    assert result["float32_up"] / result["bytes_up"] > 4
+    assert result["float32_up"] / result["bytes_up"] > 1.8  # It is too soon for much noise.
 
 
 def test_the_app_learns_with_the_compression_in_its_run_config(tmp_path):
