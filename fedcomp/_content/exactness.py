@@ -53,7 +53,8 @@ def _common_total(x: Array) -> float | None:
 
     A line that has seen no data may be all zeros.
     """
-    for part in x[(0,) * (x.ndim - 2)][:_FIRST_LINES], x:
+    first = np.arange(min(_FIRST_LINES, x.size // x.shape[-1]))
+    for part in x[np.unravel_index(first, x.shape[:-1])], x:
         wide = tensors.widen(part)
         norms = np.sqrt(np.square(wide, dtype=float).sum(-1))
         totals, norms = wide.sum(-1, dtype=float)[norms > 0], norms[norms > 0]

@@ -66,8 +66,8 @@ def with_step(
         first = CONTROL.forced_step / 2 if conditions.is_short_of_bytes else preset.first_step
         ideal = largest = first * content.magnitude
     else:
-        earned = preset.largest_step * max(preset.soft_response / response, 1)
-        largest = (CONTROL.forced_step if setting else min(earned, 1)) * content.magnitude
+        share = preset.largest_step * max(preset.soft_response / response, 1)
+        largest = (CONTROL.forced_step if setting else min(share, 1)) * content.magnitude
         if history.began_at_zero:  # It is only the sum of its moves, and bears an error of one.
             largest = max(largest, math.sqrt(12 * move.usual_signal))
         ideal = _step_for_bits(setting) * move.size if setting else ideal
