@@ -9,8 +9,7 @@ from fedcomp_kernels import parallel
 
 from .errors import UsageError, positive
 
-_PARTS = "round", "client", "cpu", "server", "gpu"
-_VALUES_IN_A_LAYER = 13 * 2048**2
+_PARTS = "model", "adapters", "round", "client", "cpu", "server", "gpu"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         choices=_PARTS,
         action="append",
-        help="run this part: the whole round on one core, or with a GPU client; the CPU's kernels; "
-        "the server's memory; the GPU's kernels. May be repeated",
+        help="run this part: a round of a small language model, or of its adapters; a round of a "
+        "synthetic model on one core, or with a GPU client; the CPU's kernels; the server's "
+        "memory; the GPU's kernels. May be repeated",
     )
     add("--round-values", type=positive, default=10**7, metavar="N", help="default: 10 million")
     add("--cpu-values", type=positive, default=2**24, metavar="N", help="default: 2^24")
@@ -49,22 +49,35 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _report(part: str, arguments: argparse.Namespace) -> Iterator[str]:
-    from fedcomp_simulations.benchmarks.speed import on_cpu, on_server, whole_round
+    from fedcomp_simulations.benchmarks.speed import on_cpu, on_server, shapes, whole_round
 
-    if part == "round":
+    if part == "model":
+        device = "cpu" if _why_no_gpu() else "cuda"
+        yield from whole_round.report("SmolLM2-135M", shapes.language_model(), 4, device)
+    elif part == "adapters":
         with parallel.one_thread():
-            yield from whole_round.report(arguments.round_values, clients=8)
+            yield from whole_round.report("LoRA adapters", shapes.adapters(), 2)
+        if not _why_no_gpu():
+            yield from whole_round.report("LoRA adapters", shapes.adapters(), 2, "cuda")
+    elif part == "round":
+        with parallel.one_thread():
+            yield from whole_round.report("Llama's layers", shapes.llama(arguments.round_values), 8)
     elif part == "cpu":
         yield from on_cpu.report(arguments.cpu_values)
     elif part == "server":
         yield from on_server.report(arguments.server_values)
-    elif not all(map(importlib.util.find_spec, ["torch", "triton"])):
-        yield f"Skipping '{part}': it needs the 'triton' extra"
-    elif not importlib.import_module("torch").cuda.is_available():
-        yield f"Skipping '{part}': torch finds no GPU"
+    elif reason := _why_no_gpu():
+        yield f"Skipping '{part}': {reason}"
     elif part == "client":
-        yield from whole_round.report(arguments.layers * _VALUES_IN_A_LAYER, 4, "cuda")
+        layers = shapes.llama(arguments.layers * shapes.VALUES_IN_A_WIDE_LAYER)
+        yield from whole_round.report("Llama's layers", layers, 4, "cuda")
     else:
         from fedcomp_simulations.benchmarks.speed import on_gpu
 
         yield from on_gpu.kernels_report(arguments.gpu_values)
+
+
+def _why_no_gpu() -> str | None:
+    if not all(map(importlib.util.find_spec, ["torch", "triton"])):
+        return "it needs the 'triton' extra"
+    return None if importlib.import_module("torch").cuda.is_available() else "torch finds no GPU"

@@ -11,10 +11,8 @@ import fedcomp
 from fedcomp._arrays import tensors
 from fedcomp._flower.records import to_record
 
-# Llama's layers. Each has 13 squares of its width, which is at most that of the 1.1B model.
-_LAYER = {"q": (1, 1), "k": (1, 1), "v": (1, 1), "o": (1, 1), "up": (3, 1), "gate": (3, 1)}
-_LAYER |= {"down": (1, 3)}
-_SQUARES, _WIDEST, _FEWEST_LAYERS = 13, 2048, 4
+from .shapes import Shapes
+
 # The root mean square of the weights, and of the two parts of an update.
 _WEIGHT, _SHARED_UPDATE, _OWN_UPDATE = 0.05, 6e-4, 1.6e-3
 
@@ -25,22 +23,17 @@ class SyntheticClient:
     An update has a part that is the same for all clients and rounds, and a part that is new.
     """
 
-    def __init__(self, values: int, device: str) -> None:
-        width = min(max(math.isqrt(values // _SQUARES // _FEWEST_LAYERS), 8), _WIDEST)
-        self._device, self._rng = device, np.random.default_rng(0)
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        for layer in range(max(round(values / _SQUARES / width**2), 1)):
-            self._shapes |= {f"{layer}.{n}": (r * width, c * width) for n, (r, c) in _LAYER.items()}
-            self._shapes[f"{layer}.norm"] = (width,)
-        self.size = sum(map(math.prod, self._shapes.values()))
+    def __init__(self, shapes: Shapes, device: str) -> None:
+        self._shapes, self._device, self._rng = shapes, device, np.random.default_rng(0)
+        self.size, largest = (f(map(math.prod, shapes.values())) for f in (sum, max))
         # Every draw is a window on this, which is far quicker than drawing afresh.
-        self._pool = self._placed(self._rng.standard_normal(6 * width**2, np.float32))
+        self._pool = self._placed(self._rng.standard_normal(2 * largest, np.float32))
         self._scales = {
             name: [self._placed(self._line_scales(length)) for length in shape]
             for name, shape in self._shapes.items()
         }
         self._first, self._drift = (
-            {name: int(self._rng.integers(3 * width**2)) for name in self._shapes} for _ in range(2)
+            {name: int(self._rng.integers(largest)) for name in self._shapes} for _ in range(2)
         )
         self._model: dict[str, Any] = {}
 

@@ -22,6 +22,7 @@ from fedcomp_kernels import parallel
 
 from . import checks
 from .checks import row
+from .shapes import Shapes
 from .synthetic import SyntheticClient
 
 # The bits a value that the default preset spends on gpt-finetune.
@@ -46,13 +47,13 @@ class Round(NamedTuple):
         return self.server + self.server_flower + clients * (self.client + self.client_flower)
 
 
-def report(values: int, clients: int, device: str = "cpu") -> Iterator[str]:
-    app = SyntheticClient(values, device)
+def report(title: str, shapes: Shapes, clients: int, device: str = "cpu") -> Iterator[str]:
+    app = SyntheticClient(shapes, device)
     ours = steady_round(app, clients, compressed=True)
     plain = steady_round(app, clients, compressed=False)
     yield (
-        f"A whole round with {app.size:,} values and {clients} clients, "
-        f"on {device} with {parallel.threads()} host threads"
+        f"A round of {title}: {app.size:,} values in {len(shapes)} tensors, {clients} clients, "
+        f"on {device} with {parallel.threads()} host threads, without training"
     )
     yield row("", "plain", "fedcomp", "speed-up")
     lines = {
