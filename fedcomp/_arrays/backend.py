@@ -118,6 +118,28 @@ class CpuBackend(Backend, Protocol):
         self, integers: NDArray[Any], step: float, has_zeros: bool, ends: Floats, /
     ) -> Floats: ...
 
+    def cell_ends(
+        self, low: float, high: float, step: float, has_zeros: bool, /
+    ) -> tuple[tuple[int, int], tuple[float, float]]: ...
+
+    def all_near(self, x: NDArray[Any], reference: NDArray[Any], tolerance: float, /) -> bool: ...
+
+    def all_whole(self, x: NDArray[Any], tolerance: float, /) -> bool: ...
+
+    def has_two_values(self, x: NDArray[Any], /) -> bool: ...
+
+    def common_total(
+        self, x: NDArray[Any], length: int, stride: int, tolerance: float, /
+    ) -> float | None: ...
+
+    def errors_and_move(
+        self, old: NDArray[Any], sent: NDArray[Any], new: NDArray[Any], steps: Any, unit: float, /
+    ) -> Floats: ...
+
+    def regress(
+        self, latest: Sequence[Floats], earlier: Sequence[Floats] | None, /
+    ) -> tuple[float, float, float, float, float]: ...
+
     def cell_moves(
         self,
         x: Floats,
@@ -125,7 +147,7 @@ class CpuBackend(Backend, Protocol):
         step: float,
         has_zeros: bool,
         lag: float,
-        ends: NDArray[Any],
+        ends: tuple[int, int],
         /,
     ) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
 

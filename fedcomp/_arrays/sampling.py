@@ -1,5 +1,6 @@
 """Evenly spaced samples of tensors, and a median over tensors."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import numpy as np
 from .tensors import Array, Shape
 
 
+@functools.lru_cache(maxsize=4096)
 def stride_for(shape: Shape, count: int = 2**15) -> int:
     """Return the stride of a sample of about ``count`` values that visits every column.
 

@@ -142,7 +142,8 @@ class _Folding(Compressor):
             return [*parts, field()]
 
         size = sum(tensors.size_of(source.values) for source in sources.values())
-        found = dict(zip(here + away, parallel.each(finish, work(), size), strict=True))
+        finished = parallel.each(finish, work() if away else here, size)
+        found = dict(zip(here + away, finished, strict=True))
         return {name: found[name] for name in sources}
 
     def decompress_array(self, parts: Parts, shape: Shape) -> Array:

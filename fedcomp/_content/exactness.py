@@ -1,26 +1,26 @@
 """Finds the tensors that no rounding would leave fit for use."""
 
+import math
+
 import numpy as np
 
-from fedcomp._arrays import tensors
+from fedcomp._arrays import backend, tensors
 from fedcomp._arrays.tensors import Array, DType
 
-from .movement import FIRST_FEW, barely_differs
+from .movement import FIRST_FEW, averaging_error
 
-# A relation is tried on this many lines first, which settles nearly every tensor.
+# Symmetry is tried on this many lines first, which settles nearly every tensor.
 _FIRST_LINES = 8
 
 
 def is_discrete(x: Array) -> bool:
     """Whether a float tensor holds two values, or whole numbers give or take averaging."""
     flat = tensors.widen(x).reshape(-1)
-    parts = flat[:FIRST_FEW], flat
-    return has_two_values(flat) or all(barely_differs(part, np.rint(part)) for part in parts)
+    return has_two_values(flat) or backend.cpu().all_whole(flat, averaging_error(flat.dtype))
 
 
 def has_two_values(x: Array) -> bool:
-    parts = x.reshape(-1)[:FIRST_FEW], x
-    return all(((part == part.min()) | (part == part.max())).all() for part in parts)
+    return backend.cpu().has_two_values(tensors.widen(x).reshape(-1))
 
 
 def has_structure(x: Array, *, began_at_zero: bool = False) -> bool:
@@ -29,7 +29,11 @@ def has_structure(x: Array, *, began_at_zero: bool = False) -> bool:
     The gradients of a softmax add up to zero, so in a tensor that ``began_at_zero``, lines that do
     so show no constraint of the app's.
     """
-    totals = (_common_total(np.moveaxis(x, axis, -1)) for axis in range(x.ndim * (x.ndim > 1)))
+    flat, tolerance = tensors.widen(x).reshape(-1), _tolerance(x.dtype)
+    totals = (
+        backend.cpu().common_total(flat, x.shape[axis], math.prod(x.shape[axis + 1 :]), tolerance)
+        for axis in range(x.ndim * (x.ndim > 1))
+    )
     has_totals = any(total is not None and (total or not began_at_zero) for total in totals)
     return has_totals or _is_symmetric(x) or _is_distribution(x)
 
@@ -46,22 +50,6 @@ def _is_symmetric(x: Array) -> bool:
         if gap > _tolerance(x.dtype) * mass:
             return False
     return bool(mass)
-
-
-def _common_total(x: Array) -> float | None:
-    """Return what every line along the last axis adds up to, if they agree.
-
-    A line that has seen no data may be all zeros.
-    """
-    first = np.arange(min(_FIRST_LINES, x.size // x.shape[-1]))
-    for part in x[np.unravel_index(first, x.shape[:-1])], x:
-        wide = tensors.widen(part)
-        norms = np.sqrt(np.square(wide, dtype=float).sum(-1))
-        totals, norms = wide.sum(-1, dtype=float)[norms > 0], norms[norms > 0]
-        slack = _tolerance(x.dtype) * np.maximum(norms, abs(totals))
-        if (abs(totals - totals[:1]) > slack + slack[:1]).any():
-            return None
-    return None if len(totals) < 2 else float(totals[0] * (abs(totals[0]) > slack[0]))
 
 
 def _is_distribution(x: Array) -> bool:

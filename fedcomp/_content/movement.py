@@ -4,7 +4,7 @@ import numpy as np
 
 from fedcomp._arrays import backend, tensors
 from fedcomp._arrays.sampling import sample
-from fedcomp._arrays.tensors import Array
+from fedcomp._arrays.tensors import Array, DType
 from fedcomp._tuning import CONTENT
 
 # Checks of a whole tensor try this many values first, which settles nearly all of them.
@@ -15,12 +15,14 @@ _STEADY_BITS = {"float16": 9, "bfloat16": 6, "float32": 20, "float64": 48}
 
 def barely_differs(x: Array, reference: Array) -> bool:
     """Whether averaging copies of ``reference`` could have given ``x``."""
-    tolerance = 2.0 ** -min(_STEADY_BITS[tensors.dtype_name(y.dtype)] for y in (x, reference))
-    for stop in FIRST_FEW, None:
-        new, old = (tensors.widen(y.reshape(-1)[:stop]) for y in (x, reference))
-        if not (np.abs(new - old) <= tolerance * np.abs(old)).all():
-            return False
-    return True
+    tolerance = max(averaging_error(x.dtype), averaging_error(reference.dtype))
+    new, old = (tensors.widen(y).reshape(-1) for y in (x, reference))
+    return backend.cpu().all_near(new, old, tolerance)
+
+
+def averaging_error(dtype: DType) -> float:
+    """Return the share of a value by which averaging its copies may change it."""
+    return 2.0 ** -_STEADY_BITS[tensors.dtype_name(dtype)]
 
 
 def is_nudge(change: float, variance: float) -> bool:

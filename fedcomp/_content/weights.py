@@ -7,7 +7,7 @@ import numpy as np
 
 from fedcomp._arrays import backend, lines, tensors
 from fedcomp._arrays.lines import LineScales
-from fedcomp._arrays.sampling import sample, stride_for
+from fedcomp._arrays.sampling import stride_for
 from fedcomp._arrays.tensors import Array
 from fedcomp._tuning import CONTENT
 
@@ -56,11 +56,12 @@ def examine(x: Array, earlier: LineScales | None = None) -> Content:
     x = tensors.widen(x)
     sums, stride = _line_sums(x), stride_for(x.shape)
     scales = _scales(x, sums, earlier)
-    even = np.abs(sample(x, stride) / (scales.sample(stride) if scales else 1))
-    if not even.any():  # The sample has missed the few non-zeros.
-        even = np.abs(x[x != 0]).astype(float)
-    even = even[even > 0]
-    magnitude = float(even.mean()) if len(even) else 0
+    even = np.abs(x.reshape(-1)[::stride], dtype=float)
+    even = even / scales.sample(stride) if scales else even
+    if has_zeros := bool(sums[0].non_zeros.sum() < x.size):
+        # The sample may have missed the few non-zeros.
+        even = even[even > 0] if even.any() else np.abs(x[x != 0], dtype=float)
+    magnitude = float(even.sum()) / max(len(even), 1)
     is_weight = (
         x.size >= CONTENT.smallest_weight
         and not lines.is_vector(x.shape)
@@ -68,7 +69,6 @@ def examine(x: Array, earlier: LineScales | None = None) -> Content:
         and all(map(_is_about_zero, sums))
         and _is_even(even)
     )
-    has_zeros = bool(sums[0].non_zeros.sum() < x.size)
     low, high = float(x.min()), float(x.max())
     return Content(low, high, _spread(x, sums[0]), has_zeros, scales, magnitude, is_weight)
 
@@ -78,9 +78,12 @@ def _is_even(magnitudes: Array) -> bool:
 
     In a spread about zero, the magnitude below which a share lies is in proportion to that share.
     """
-    shares = np.array([1 / 2, CONTENT.small_share])
-    least = 2 * shares * math.sqrt(np.mean(magnitudes**2)) / CONTENT.unevenness
-    return bool((np.quantile(magnitudes, shares) > least).all())
+    typical = math.sqrt(tensors.energy(magnitudes) / len(magnitudes))
+    return all(
+        np.count_nonzero(magnitudes <= 2 * share * typical / CONTENT.unevenness)
+        <= share * len(magnitudes)
+        for share in (1 / 2, CONTENT.small_share)
+    )
 
 
 def _line_sums(x: Array) -> list[_LineSums]:
@@ -101,7 +104,10 @@ def _is_about_zero(axis: _LineSums) -> bool:
         return False
     is_long = axis.non_zeros >= CONTENT.shortest_line
     has_one_sign = (axis.positives == 0) | (axis.positives == axis.non_zeros)
-    return bool((is_long & has_one_sign).sum() <= CONTENT.one_signed_lines * is_long.sum())
+    return bool(
+        np.count_nonzero(is_long & has_one_sign)
+        <= CONTENT.one_signed_lines * np.count_nonzero(is_long)
+    )
 
 
 def _scales(x: Array, sums: list[_LineSums], earlier: LineScales | None) -> LineScales | None:
@@ -121,13 +127,19 @@ def _scales(x: Array, sums: list[_LineSums], earlier: LineScales | None) -> Line
 
 
 def _has_small_lines(sums: list[_LineSums]) -> bool:
-    return any(_octaves(axis).min() < -math.log2(CONTENT.unevenness) for axis in sums)
+    sizes = (x[x > 0] for x in map(_sizes, sums))
+    return any(len(x) and (CONTENT.unevenness * x.min()) ** 2 * len(x) < x @ x for x in sizes)
+
+
+def _sizes(axis: _LineSums) -> Array:
+    """Return the mean magnitude of each line's non-zeros."""
+    return np.asarray(axis.mass / np.maximum(axis.non_zeros, 1))
 
 
 def _octaves(axis: _LineSums) -> Array:
-    """Return how far each line's mean magnitude is from the root mean square of all of those."""
+    """Return how far each line's size is from the root mean square of all of those."""
     is_used, octaves = axis.mass > 0, np.zeros(len(axis.mass))
     if is_used.any():
-        sizes = axis.mass[is_used] / axis.non_zeros[is_used]
+        sizes = _sizes(axis)[is_used]
         octaves[is_used] = np.log2(sizes) - math.log2(np.mean(sizes**2)) / 2
     return octaves

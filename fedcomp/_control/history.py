@@ -3,10 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from fedcomp._arrays import tensors
-from fedcomp._arrays.sampling import sample, stride_for
+from fedcomp._arrays import backend, tensors
+from fedcomp._arrays.sampling import stride_for
 from fedcomp._arrays.tensors import Array
 from fedcomp._content import exactness, movement, weights
 from fedcomp._content.weights import Content
@@ -130,15 +128,14 @@ class TensorHistory:
         if not (self.move and self.move.is_nudge and share):
             return replace(self, probe=None)
         stride = stride_for(self.values.shape, values)
-        old = sample(before.values, stride)
-        error = nearest = sent.sample(stride) - old
+        steps: float | Array = 0
         if isinstance(lattice := sent.lattice, Cells):
             steps = lattice.step * (lattice.scales.sample(stride) if lattice.scales else 1)
-            nearest = ((np.floor(old / steps) + 0.5) * steps - old) * (old != 0)
-        # Both are scaled alike, so that float32 can hold them however small they are.
+        old, new = (x.reshape(-1)[::stride] for x in (before.values, self.values))
+        old, published, new = map(tensors.widen, (old, sent.strided(stride), new))
+        # All are scaled alike, so that float32 can hold them however small they are.
         unit = 2.0 ** math.frexp(self.move.size)[1]
-        move = sample(self.values, stride) - old
-        probe = Probe(*(tensors.cast(y / unit, tensors.FLOAT32) for y in (nearest, error, move)))
+        probe = Probe(*backend.cpu().errors_and_move(old, published, new, steps, unit))
         mean, standard_error = measure(probe, self.probe)
         response = self.response.followed_by(Estimate(mean / share, standard_error / share))
         first = self.first_download if before.move else (before.values, sent)
@@ -148,8 +145,7 @@ class TensorHistory:
         """Make it exact for a while if the response shows that it is not being trained."""
         if not (self.move and self.probe) or self.exact_rounds:
             return self
-        error, move = tensors.energy(self.probe.error), tensors.energy(self.probe.move)
-        if response.at_least <= CONTROL.solved_response or error < CONTROL.telling_error * move:
+        if response.at_least <= CONTROL.solved_response or not self.probe.is_telling:
             # An app's sums show from the second move on.
             is_cleared = response.at_most < CONTROL.solved_response and self.move.count > 2
             return replace(self, first_download=None) if is_cleared else self

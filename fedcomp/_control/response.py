@@ -9,9 +9,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
-from fedcomp._arrays.tensors import Array, dot
+from fedcomp._arrays import backend
+from fedcomp._arrays.tensors import Array, energy
 from fedcomp._tuning import CONTROL
 
 # A slope that rests on fewer values than this has no standard error worth the name.
@@ -63,6 +62,11 @@ class Probe(NamedTuple):
     error: Array
     move: Array
 
+    @property
+    def is_telling(self) -> bool:
+        """Whether the error is large enough, beside the move, for its effect to matter."""
+        return energy(self.error) >= CONTROL.telling_error * energy(self.move)
+
 
 def pooled(estimates: Iterable[Estimate]) -> Estimate:
     """Return the mean in which each counts by its precision."""
@@ -80,33 +84,10 @@ def measure(latest: Probe, earlier: Probe | None) -> Estimate:
     What the ``earlier`` round explains is taken out first. That removes the drift, and makes the
     rounds' estimates independent.
     """
-    probe, error, move = latest
-    if earlier and len(earlier.move) == len(move):
-        for known in earlier.nearest, earlier.move:
-            probe = _less(probe, _slope(probe, known), known)
-        # The earlier move holds the response to the earlier error, so the two go out together.
-        persistence = _slope(move, earlier.move)
-        move, error = (
-            _less(move, persistence, earlier.move),
-            _less(error, persistence, earlier.error),
-        )
-    energy = dot(probe, probe)
-    if energy <= _SMALLEST_ERROR * dot(latest.nearest, latest.nearest):
+    is_alike = earlier and len(earlier.move) == len(latest.move)
+    kept, kurtosis, shown, slope, spread = backend.cpu().regress(
+        latest, earlier if is_alike else None
+    )
+    if kept <= _SMALLEST_ERROR or shown <= 0 or _FEWEST_VALUES * kurtosis > 1:
         return Estimate()
-    probe = np.divide(probe, math.sqrt(energy), dtype=float).astype(np.float32)
-    squares, shown = probe * probe, dot(probe, error)
-    if shown <= 0 or _FEWEST_VALUES * dot(squares, squares) > 1:
-        return Estimate()
-    slope = dot(probe, move)
-    residuals = (move - np.float32(slope) * probe) * probe
-    spread = math.sqrt(dot(residuals, residuals))
     return Estimate(-slope / shown, max(spread / shown, _SMALLEST_ERROR))
-
-
-def _slope(x: Array, direction: Array) -> float:
-    energy = dot(direction, direction)
-    return dot(x, direction) / energy if energy else 0
-
-
-def _less(x: Array, multiple: float, y: Array) -> Array:
-    return np.asarray(x - np.multiply(multiple, y, dtype=float), np.float32)

@@ -14,6 +14,8 @@ from fedcomp_kernels import parallel
 from .changes import Change, FromPretrained, Full, LatticeDelta, cost, merge
 from .history import History, Revision, changes_along
 
+_WORTH_LOADING = 1 / 8
+
 
 class Inventory(NamedTuple):
     """What a client has: a version's digest, and the hashes of its checkpoint's tensors."""
@@ -28,6 +30,10 @@ class Route(NamedTuple):
     base: bytes | None
     known: Layout
     tensors: list[int | list[Change]]
+
+    @property
+    def cost(self) -> int:
+        return sum(cost(change) for x in self.tensors if isinstance(x, list) for change in x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +60,17 @@ class Publication:
         return None if number is None or number > self.number else self.number - number
 
     def route(self, inventory: Inventory) -> Route:
+        """Loading a checkpoint takes a client far longer than a usual download, so one that holds
+        a version is only made to do so for a fair share of the bytes.
+        """
+        found = self._route(inventory)
+        changes = (change for x in found.tensors if isinstance(x, list) for change in x)
+        if found.base is None or not any(isinstance(x, FromPretrained) for x in changes):
+            return found
+        other = self._route(Inventory(inventory.digest))
+        return found if found.cost < (1 - _WORTH_LOADING) * other.cost else other
+
+    def _route(self, inventory: Inventory) -> Route:
         behind, version = self.versions_since(inventory.digest), self.version
         revisions = (
             self.history.path(self.number - behind, self.number) if behind else [self.revision]

@@ -6,7 +6,7 @@ from typing import Any
 from flwr.app import Array
 
 from fedcomp._arrays import tensors
-from fedcomp._arrays.tensors import TensorSpec, npy_bytes
+from fedcomp._arrays.tensors import TensorSpec, dtype_name, npy_bytes
 
 NUMPY = "numpy.ndarray"
 
@@ -22,7 +22,7 @@ class LazyArray(Array):
     def __init__(
         self, tensor_spec: TensorSpec, compute: Callable[[], tensors.Array], source: object = None
     ) -> None:
-        self.dtype, self.shape, self.stype = str(tensor_spec.dtype), tensor_spec.shape, NUMPY
+        self.dtype, self.shape, self.stype = dtype_name(tensor_spec.dtype), tensor_spec.shape, NUMPY
         self._compute: Callable[[], tensors.Array] | None = compute
         self.source, self._tensor_spec = source, tensor_spec
 

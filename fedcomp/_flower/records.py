@@ -50,6 +50,7 @@ _TASKS = {
     MessageType.EVALUATE: Task.EVALUATE,
     MessageType.QUERY: Task.QUERY,
 }
+_NPY_START = np.lib.format.magic(1, 0)
 _NOT_DONE = 3  # Any legacy status but OK puts a result among the failures.
 
 
@@ -124,14 +125,21 @@ def read(array: Array) -> tensors.Array:
     """Return an Array's values, without a copy if it holds them as ordinary bytes."""
     if isinstance(array, LazyArray) or array.stype != NUMPY:
         return array.numpy()
-    file = io.BytesIO(array.data)
-    if np.lib.format.read_magic(file) != (1, 0):
+    if not array.data.startswith(_NPY_START):
         return array.numpy()
-    shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    start = len(_NPY_START)
+    offset = start + 2 + int.from_bytes(array.data[start : start + 2], "little")
+    shape, fortran, dtype = _read_npy_header(array.data[start:offset])
     if array.dtype == "bfloat16":  # The npy format stores it as anonymous bytes.
         dtype = tensors.dtype_named("bfloat16")
-    flat = np.frombuffer(array.data, dtype, offset=file.tell())
+    flat = np.frombuffer(array.data, dtype, offset=offset)
     return flat.reshape(shape, order="F" if fortran else "C")
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_npy_header(header: bytes) -> tuple[tensors.Shape, bool, tensors.DType]:
+    """NumPy parses it as Python source, which takes longer than all else about a small array."""
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
 
 
 def to_arrays(
@@ -210,7 +218,7 @@ def to_array(x: tensors.Array) -> Array:
     file.write(header)
     with file.getbuffer() as buffer:
         np.frombuffer(buffer, np.uint8, offset=len(header))[:] = tensors.patterns(x).view(np.uint8)
-    return Array(str(x.dtype), x.shape, NUMPY, file.getvalue())
+    return Array(tensors.dtype_name(x.dtype), x.shape, NUMPY, file.getvalue())
 
 
 def to_record(arrays: Mapping[str, tensors.Array]) -> ArrayRecord:

@@ -131,17 +131,14 @@ class Cells(Stepped):
     def integers(self, x: Array) -> Array:
         return backend.cpu().cells(self.evened(x), self.step, self.has_zeros)
 
-    def end_cells(self, within: tuple[float, float]) -> Array:
+    def end_cells(self, within: tuple[float, float]) -> tuple[int, int]:
         """Return the integers of the two ends of a range."""
-        return backend.cpu().cells(
-            tensors.cast(np.array(within), FLOAT32), self.step, self.has_zeros
-        )
+        return backend.cpu().cell_ends(*within, self.step, self.has_zeros)[0]
 
     def ends(self, within: tuple[float, float]) -> Array:
         """Return the values from which on each end of a range is meant, and then those ends."""
-        return np.array(
-            [*self._centres(self.end_cells(within)).astype(float).clip(*within), *within]
-        )
+        _, centres = backend.cpu().cell_ends(*within, self.step, self.has_zeros)
+        return np.array([*centres, *within])
 
     def values(self, integers: Array, dtype: DType, within: Range = None) -> Array:
         if not within:

@@ -49,7 +49,7 @@ class LatticeTensor:
     def nearest(cls, x: Array, lattice: Lattice, bounds: bytes | None = None) -> "LatticeTensor":
         return cls(TensorSpec.of(x), lattice, lattice.integers(x), bounds)
 
-    @property
+    @functools.cached_property
     def range(self) -> tuple[float, float] | None:
         return read_bounds(self.bounds, self.tensor_spec.dtype)
 
@@ -59,10 +59,13 @@ class LatticeTensor:
 
     def sample(self, stride: int) -> Array:
         """Return every ``stride``-th of the flat values, as float64."""
+        return self.strided(stride).astype(float)
+
+    def strided(self, stride: int) -> Array:
+        """As :meth:`sample`, in the tensor's own type."""
         if isinstance(self.lattice, Stepped) and self.lattice.scales:
-            return self.values().reshape(-1)[::stride].astype(float)
-        found = self.lattice.values(self.integers[::stride], self.tensor_spec.dtype, self.range)
-        return found.astype(float)
+            return self.values().reshape(-1)[::stride]
+        return self.lattice.values(self.integers[::stride], self.tensor_spec.dtype, self.range)
 
     @property
     def expands_on_a_device(self) -> bool:

@@ -2,9 +2,11 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from fedcomp import _log as log
+from fedcomp._arrays.tensors import Array
 from fedcomp._downlink.publication import Inventory
 from fedcomp._formatting import printable
 from fedcomp._telemetry.ledger import Ledger, Spent
@@ -292,7 +294,12 @@ class Exchange:
         return Done(timed, shapes, first.source, answered, is_unchanged)
 
     def _timed(self, found: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-        return {n: x._replace(decode=self._ledger.timing()(x.decode)) for n, x in found.items()}
+        def timed(decode: Callable[[], Array]) -> Array:
+            with ledger.timing():
+                return decode()
+
+        ledger = self._ledger
+        return {n: x._replace(decode=partial(timed, x.decode)) for n, x in found.items()}
 
     def _on_proposals(self, reply: Reply, answers: dict[str, str]) -> Outcome:
         # All are read before any is pooled, so that a damaged reply leaves no trace.

@@ -1,7 +1,8 @@
 """Decides which model a message continues, where an app sends several under one record's name."""
 
+import itertools
 from collections import OrderedDict, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -114,7 +115,9 @@ class Matcher:
         return len(set(held)) > 2 and 2 * held.count(model) < len(held)
 
     def _has_come_back(self, fingerprint: _Fingerprint, distance: float) -> bool:
-        return any(MATCH.nearer * _distance(fingerprint, old) < distance for old in self._earlier)
+        sums = (itertools.accumulate(_terms(fingerprint, old)) for old in self._earlier)
+        # Most are ruled out by their first tensor.
+        return any(all(MATCH.nearer * part < distance for part in each) for each in sums)
 
     @property
     def _used_slots(self) -> int:
@@ -173,8 +176,12 @@ def _fingerprint(model: Mapping[str, Array]) -> _Fingerprint:
 
 def _distance(a: _Fingerprint, b: _Fingerprint) -> float:
     """Return the mean relative distance between entries. A tensor that one lacks is at 1."""
-    total = 0.0
-    for key in a.keys() & b.keys():
+    return sum(_terms(a, b))
+
+
+def _terms(a: _Fingerprint, b: _Fingerprint) -> Iterator[float]:
+    count = max(len(a.keys() | b.keys()), 1)
+    yield len(a.keys() ^ b.keys()) / count
+    for key in filter(b.__contains__, a):
         sizes = abs(a[key]) + abs(b[key])
-        total += float(np.mean(abs(a[key] - b[key]) / np.where(sizes > 0, sizes, 1)))
-    return (total + len(a.keys() ^ b.keys())) / max(len(a.keys() | b.keys()), 1)
+        yield float(np.mean(abs(a[key] - b[key]) / np.where(sizes > 0, sizes, 1))) / count

@@ -20,6 +20,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
+from numba.core.runtime import rtsys
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -31,7 +32,8 @@ class LoopCache(caching.NullCache):  # type: ignore[misc]
         self._name = f"{function.__module__}.{function.__qualname__}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        # Numba's own cache sets up its whole compiler here, which takes a third of a second.
+        rtsys.initialize(context)
         with contextlib.suppress(Exception):
             data = self._path(signature, context.codegen()).read_bytes()
             checksum, saved = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -13,6 +13,8 @@ _Result = TypeVar("_Result")
 
 # Starting threads takes as long as working through about this many values.
 _WORTHWHILE = 2**20
+# Work on fewer values than this is mostly Python's, and threads would only fight over its lock.
+_WORTH_A_THREAD = 2**16
 _MOST_THREADS = 32
 _local = threading.local()
 
@@ -44,7 +46,8 @@ def each(
     Items are drawn only a little ahead of the work, so a generator can bound its memory. The
     threads end with the call, which makes it safe to fork afterwards.
     """
-    if values < _WORTHWHILE or (count := threads()) == 1:
+    are_small = isinstance(items, Sized) and values < _WORTH_A_THREAD * len(items)
+    if values < _WORTHWHILE or are_small or (count := threads()) == 1:
         return [function(item) for item in items]
     results: list[_Result] = []
     running: deque[Future[_Result]] = deque()

@@ -139,3 +139,21 @@ def test_hundreds_of_frozen_layers_cost_a_byte_each_after_the_first_message(pres
 def test_a_checkpoint_must_be_a_function():
     with pytest.raises(TypeError, match="function from the Context"):
         fedcomp.compression_mod_with(checkpoint=pretrained())
+
+
+def test_a_client_that_holds_the_model_does_not_load_its_checkpoint_to_save_a_few_bytes():
+    """A small tensor that is set back to its first values is nearly free from the checkpoint."""
+    model, loads = pretrained() | {"gate": normal(200, seed=3)}, []
+    first = dict(model)
+
+    def load(context):
+        loads.append(context.node_id)
+        return first
+
+    grid = Lab(drift, 2, mods=[fedcomp.compression_mod_with(checkpoint=load)]).grid(exact="gate")
+    for _ in range(8):
+        model = exchange(grid, model, [0, 1])[0]
+    loads.clear()
+    model = exchange(grid, model, [0])[0]
+    assert exchange(grid, model | {"gate": first["gate"]}, [1])[1].keys() == model.keys()
+    assert not loads

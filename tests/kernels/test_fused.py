@@ -118,3 +118,32 @@ def test_line_codes_scale_far_lines_or_all():
     scales, moving = np.exp2(codes[:, energies > 0]), np.tile(energies[energies > 0] / 3, (2, 1))
     expected = [x.sum(axis=1) for x in (scales, moving, moving / scales, scales / moving)]
     np.testing.assert_allclose(sums.T, expected)
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("within", [(-1.3, 0.9), (0.0, 0.01), (-1e-50, 0.0), (-1e300, 1e300)])
+def test_the_ends_of_a_range_are_its_cells_and_their_centres(within, has_zeros):
+    largest = np.finfo(np.float32).max
+    cells = cpu.cells(np.clip(within, -float(largest), float(largest)).astype("f"), 0.25, has_zeros)
+    centres = cpu.cell_centres(cells, 0.25, has_zeros, np.float32([-np.inf, np.inf] * 2))
+    expected = tuple(cells), tuple(centres.astype(float).clip(*within))
+    assert cpu.cell_ends(*within, 0.25, has_zeros) == expected
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_common_total_is_found_along_its_own_axis_only(axis):
+    x = abs(normal(3, 4, 5))
+    x *= 2 / x.sum(axis, keepdims=True)
+    x[tuple(slice(None) if i == axis else 0 for i in range(3))] = 0
+    lines = [(3, 20), (4, 5), (5, 1)]
+    found = [cpu.common_total(x.reshape(-1), *line, 1e-5) for line in lines]
+    assert found == [pytest.approx(2) if i == axis else None for i in range(3)]
+
+
+def test_a_regression_is_that_of_least_squares():
+    instrument, error, move = (normal(5000, seed=seed) for seed in range(3))
+    found = cpu.regress([instrument, error, move - instrument], None)
+    unit = instrument / np.linalg.norm(instrument)
+    slope = unit @ (move - instrument)
+    spread = np.linalg.norm((move - instrument - slope * unit) * unit)
+    assert found == pytest.approx((1, np.sum(unit**4), unit @ error, slope, spread), rel=1e-4)

@@ -37,6 +37,8 @@ def operands(positions: NDArray[Any], values: NDArray[Any] | None) -> tuple[NDAr
 def encode(positions: NDArray[Any], values: NDArray[Any] | None) -> bytes:
     """Code ascending, distinct positions, with a non-zero int64 for each unless that is None."""
     at, integers = operands(positions, values)
+    if not len(at):
+        return b""
     return written(lambda out: _encode(at, integers, np.full(_MODELS, FRESH, int32), out), len(at))
 
 

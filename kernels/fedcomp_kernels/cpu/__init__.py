@@ -18,7 +18,17 @@ from fedcomp_kernels.reference import Bytes, Floats, largest, materialize, packe
 
 from . import loops
 from .folding import fold, fold_and_round, unfold
-from .integers import add_at, add_multiples_at, cell_centres, cell_moves, cells, multiples
+from .integers import (
+    add_at,
+    add_multiples_at,
+    cell_centres,
+    cell_ends,
+    cell_moves,
+    cells,
+    multiples,
+)
+from .relations import all_near, all_whole, common_total, has_two_values
+from .response import errors_and_move, regress
 from .scaling import line_codes, scale_in_place, scale_lines
 from .sums import change_sums, line_sums, reply_sums
 from .updates import add_weighted, add_within
@@ -29,14 +39,20 @@ __all__ = [
     "add_multiples_at",
     "add_weighted",
     "add_within",
+    "all_near",
+    "all_whole",
     "cell_centres",
+    "cell_ends",
     "cell_moves",
     "cells",
     "change_sums",
+    "common_total",
     "dot",
+    "errors_and_move",
     "fold",
     "fold_and_round",
     "gather",
+    "has_two_values",
     "largest",
     "line_codes",
     "line_sums",
@@ -45,6 +61,7 @@ __all__ = [
     "pack_bits",
     "quantize_all",
     "quantize_pack",
+    "regress",
     "reply_sums",
     "round_segments",
     "round_sparse",

@@ -193,8 +193,12 @@ def _fold_and_round(x: Any, factor: Any, limit: Any, low: int, high: int, layout
             _take_row(tile, row, width, block)
             at, end = row * columns + start, uint64(ends[row])
             ends[row] = append_beyond(limit, block, width, at, places, sums, end)
-    counts = ends - np.arange(ROWS) * room
-    positions, integers = np.empty(counts.sum(), int32), np.empty(counts.sum(), int32)
+    # A kernel that uses an array's own sum takes SciPy's import with it into every process.
+    counts, length = ends - np.arange(ROWS) * room, 0
+    for row in range(ROWS):
+        length += counts[row]
+        ends[row] = length
+    positions, integers = np.empty(length, int32), np.empty(length, int32)
     overlap, squares, done = full(0.0), full(0.0), 0
     for row in range(ROWS):
         for i in range(0, counts[row], LANES):
@@ -206,7 +210,7 @@ def _fold_and_round(x: Any, factor: Any, limit: Any, low: int, high: int, layout
             overlap += convert(found, float64) * convert(levels, float64)
             squares += convert(levels, float64) * convert(levels, float64)
         done += counts[row]
-    return positions, integers, counts.cumsum(), total(overlap), total(squares)
+    return positions, integers, ends, total(overlap), total(squares)
 
 
 @compiled

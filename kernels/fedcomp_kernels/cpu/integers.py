@@ -12,6 +12,7 @@ from fedcomp_kernels.reference import Floats
 from .loops import BLOCK, append_beyond
 
 _LARGEST = float32(2**30)
+_LARGEST_FLOAT = float(np.finfo(float32).max)
 
 
 def multiples(integers: NDArray[Any], step: float) -> Floats:
@@ -56,6 +57,13 @@ def cell_centres(integers: NDArray[Any], step: float, has_zeros: bool, ends: Flo
     values, found = np.empty(len(integers), float32), frozen(integers, integers.dtype.type)
     _cell_centres(found, float32(step), has_zeros, frozen(ends, float32), values)
     return values
+
+
+def cell_ends(
+    low: float, high: float, step: float, has_zeros: bool
+) -> tuple[tuple[int, int], tuple[float, float]]:
+    """Return the cells of a range's two ends, and their centres, kept within the range."""
+    return _cell_ends(float(low), float(high), float(step), has_zeros)
 
 
 def cell_moves(
@@ -118,6 +126,20 @@ def _centre(integer: Any, has_zeros: Any) -> Any:
 def _cells(x: Any, step: Any, has_zeros: bool, integers: Any) -> None:
     for i in range(len(x)):
         integers[i] = _cell(x[i], step, has_zeros)
+
+
+@inlined
+def _cell_end(end: float, low: float, high: float, step: Any, has_zeros: bool) -> Any:
+    cell = _cell(float32(min(max(end, -_LARGEST_FLOAT), _LARGEST_FLOAT)), step, has_zeros)
+    centre = float32(0) if has_zeros and cell == 0 else _centre(cell, has_zeros) * step
+    return cell, min(max(np.float64(centre), low), high)
+
+
+@compiled
+def _cell_ends(low: float, high: float, step: float, has_zeros: bool) -> Any:
+    first, bottom = _cell_end(low, low, high, float32(step), has_zeros)
+    last, top = _cell_end(high, low, high, float32(step), has_zeros)
+    return (first, last), (bottom, top)
 
 
 @compiled

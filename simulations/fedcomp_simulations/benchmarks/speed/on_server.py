@@ -17,7 +17,7 @@ from . import checks
 from .checks import row
 from .on_cpu import peak_bytes
 
-_REPLIES = 100
+_REPLIES = 60
 _TENSORS = 10
 _ROUNDS = 2
 
@@ -88,4 +88,4 @@ def report(count: int) -> Iterator[str]:
     packed = max(tally.bytes_up for tally in strategy.traffic.rounds)
     yield f"FedAvg over {_REPLIES} replies of a {size / 1e6:.0f} MB model in {_TENSORS} tensors"
     yield row("the largest round's packed replies, in models", "", f"{packed / size:.2f}")
-    yield row("peak memory beyond those, in models", "", f"{(peak - packed) / size:.2f}")
+    yield row("peak memory with those, in models", "", f"{peak / size:.2f}")
