@@ -39,3 +39,9 @@ class RunTraffic(Traffic):
     """The totals of a run. ``rounds[i]`` is round i + 1: its training and the evaluation after."""
 
     rounds: list[Traffic] = field(default_factory=list, repr=False)
+
+    def append(self, finished: Traffic) -> None:
+        """Add a whole round."""
+        self.rounds.append(finished)
+        for name, amount in vars(finished).items():
+            setattr(self, name, getattr(self, name) + amount)

@@ -24,7 +24,10 @@ class DictStorage(dict):
     def read(self, shelf, name):
         return self.get((shelf, name))
 
-    def write(self, shelf, name, pieces):
+    def find(self, lineage, digests):
+        return None
+
+    def write(self, shelf, name, pieces, label=None):
         self[shelf, name] = b"".join(pieces)
 
     def remove(self, shelf, name):

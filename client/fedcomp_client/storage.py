@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from flwr.app import ConfigRecord, Context
 
 from fedcomp import _log as log
-from fedcomp._session.client_state import ClientState, Shelf
+from fedcomp._flower.records import PARTITION_KEY
+from fedcomp._session.client_state import ClientState, Label, Shelf
 from fedcomp._session.state_container import Buffer
+from fedcomp._wire.envelope import fingerprint
 from fedcomp._wire.fields import expect
 
 from . import spill
+from .spill import Token
 
 _RECORDS = {
     Shelf.MODELS: "fedcomp",
+    Shelf.RESIDUALS: "fedcomp.residuals",
     Shelf.PENDING_REPLIES: "fedcomp.pending",
     Shelf.PENDING_NONCES: "fedcomp.pending-nonces",
     Shelf.SECAGG: "fedcomp.secagg",
@@ -27,25 +31,27 @@ def state_of(context: Context) -> ClientState:
     return ClientState(ContextStorage(context), context.run_id)
 
 
-def files_of(context: Context) -> set[str]:
-    """Return the tokens of a node's files."""
+def files_of(context: Context) -> set[Token]:
+    """Return the tokens of a node's files, but for those that are kept for a later run."""
     shelves = (context.state.config_records.get(name, ConfigRecord()) for name in _RECORDS.values())
-    return {str(x) for shelf in shelves for x in shelf.values() if spill.is_token(x)}
+    tokens = (Token.parse(value) for shelf in shelves for value in shelf.values())
+    return {token for token in tokens if token and not token.outlives_its_run}
 
 
 class ContextStorage:
     """A shelf is a ConfigRecord, whose values are the bytes or the token of their file."""
 
     def __init__(self, context: Context) -> None:
-        self._state = context.state
+        self._state, self._node = context.state, context.node_id
+        self._partition = context.node_config.get(PARTITION_KEY)
 
     def read(self, shelf: Shelf, name: str) -> Buffer | None:
         if (stored := self._record(shelf).get(name)) is None:
             return None
-        if not spill.is_token(stored):
+        if not (token := Token.parse(stored)):
             return expect(stored, bytes, "it")
         try:
-            return spill.read(str(stored))
+            return spill.read(token)
         except FileNotFoundError:
             self._state[_LOST_KEY] = ConfigRecord({"count": self._lost_files + 1})
             self.remove(shelf, name)
@@ -56,37 +62,55 @@ class ContextStorage:
             )
             return None
 
-    def write(self, shelf: Shelf, name: str, pieces: Sequence[Buffer]) -> None:
+    def find(self, lineage: bytes, digests: Sequence[bytes]) -> Buffer | None:
+        files = spill.find(self._scope(lineage))
+        token = next((files[digest.hex()] for digest in digests if digest.hex() in files), None)
+        return spill.read(token) if token else None
+
+    def write(
+        self, shelf: Shelf, name: str, pieces: Sequence[Buffer], label: Label | None = None
+    ) -> None:
         record = self._state.setdefault(_RECORDS[shelf], ConfigRecord())
         if not isinstance(record, ConfigRecord):
             log.warn(f"no state is kept, since the app uses context.state[{_RECORDS[shelf]!r}]")
             return
-        before = record.pop(name, None)
-        token = str(before) if spill.is_token(before) else None
+        before, token = Token.parse(record.pop(name, None)), self._token(name, label)
         stored = (value for each in Shelf for value in self._record(each).values())
         size = sum(map(len, pieces)) + sum(len(x) for x in stored if isinstance(x, bytes))
         has_disk = self._lost_files < _LOST_TOO_OFTEN
         if size <= (_MOST_IN_CONTEXT if has_disk else _MOST_WITHOUT_A_DISK):
             record[name] = b"".join(pieces)
-        else:
+        if before and before[:2] != token[:2]:
+            spill.remove(before)
+        if name not in record or token.outlives_its_run:
             try:
-                # Another machine may have an old file, which only a model's digest would expose.
-                record[name] = spill.write(pieces, token if shelf is Shelf.MODELS else None)
+                spill.write(pieces, token)
+                record.setdefault(name, str(token))
             except (OSError, RuntimeError, ValueError) as error:  # No room, no home, or a bad cap.
                 log.warn(
-                    f"the state could not be saved, so the next download will be whole ({error}). "
+                    f"the state could not be saved, which may cost a whole download ({error}). "
                     "Set FEDCOMP_STATE_DIR to a folder that can be written."
                 )
-        if token and record.get(name) != token:
-            spill.remove(token)
 
     def remove(self, shelf: Shelf, name: str) -> None:
         record = self._record(shelf)
         if name in record:
-            if spill.is_token(stored := record.pop(name)):
-                spill.remove(str(stored))
+            if token := Token.parse(record.pop(name)):
+                spill.remove(token)
             if not record:
                 del self._state[_RECORDS[shelf]]
+
+    def _token(self, name: str, label: Label | None) -> Token:
+        """In a lineage, a node is the same holder in every run, so its last model gives way."""
+        token = Token.new()._replace(content=label.digest.hex()) if label else Token.new()
+        if not (label and label.lineage):
+            return token
+        holder = fingerprint(name, self._node if self._partition is None else None)
+        return token._replace(scope=self._scope(label.lineage), holder=holder.hex())
+
+    def _scope(self, lineage: bytes) -> str:
+        """Simulated nodes share a disk, and must not find each other's models."""
+        return fingerprint(lineage, self._partition).hex()
 
     @property
     def _lost_files(self) -> int:

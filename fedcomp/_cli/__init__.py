@@ -14,7 +14,7 @@ from .errors import UsageError
 from .text import remark
 
 # Each is a module here, or nearly: "try" is a keyword. Its docstring is its summary.
-_COMMANDS = "try compare encode decode inspect list simulate curves transfer bench"
+_COMMANDS = "try compare encode decode inspect list simulate curves transfer bench warm"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

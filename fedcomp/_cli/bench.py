@@ -52,12 +52,12 @@ def _report(part: str, arguments: argparse.Namespace) -> Iterator[str]:
     from fedcomp_simulations.benchmarks.speed import on_cpu, on_server, shapes, whole_round
 
     if part == "model":
-        device = "cpu" if _why_no_gpu() else "cuda"
+        device = "cpu" if why_no_gpu() else "cuda"
         yield from whole_round.report("SmolLM2-135M", shapes.language_model(), 4, device)
     elif part == "adapters":
         with parallel.one_thread():
             yield from whole_round.report("LoRA adapters", shapes.adapters(), 2)
-        if not _why_no_gpu():
+        if not why_no_gpu():
             yield from whole_round.report("LoRA adapters", shapes.adapters(), 2, "cuda")
     elif part == "round":
         with parallel.one_thread():
@@ -66,7 +66,7 @@ def _report(part: str, arguments: argparse.Namespace) -> Iterator[str]:
         yield from on_cpu.report(arguments.cpu_values)
     elif part == "server":
         yield from on_server.report(arguments.server_values)
-    elif reason := _why_no_gpu():
+    elif reason := why_no_gpu():
         yield f"Skipping '{part}': {reason}"
     elif part == "client":
         layers = shapes.llama(arguments.layers * shapes.VALUES_IN_A_WIDE_LAYER)
@@ -77,7 +77,7 @@ def _report(part: str, arguments: argparse.Namespace) -> Iterator[str]:
         yield from on_gpu.kernels_report(arguments.gpu_values)
 
 
-def _why_no_gpu() -> str | None:
+def why_no_gpu() -> str | None:
     if not all(map(importlib.util.find_spec, ["torch", "triton"])):
         return "it needs the 'triton' extra"
     return None if importlib.import_module("torch").cuda.is_available() else "torch finds no GPU"

@@ -117,7 +117,12 @@ class _Storage(dict[tuple[Shelf, str], bytes]):
     def read(self, shelf: Shelf, name: str) -> Buffer | None:
         return self.get((shelf, name))
 
-    def write(self, shelf: Shelf, name: str, pieces: Sequence[Buffer]) -> None:
+    def find(self, lineage: bytes, digests: Sequence[bytes]) -> None:
+        """A rehearsal has no earlier run."""
+
+    def write(
+        self, shelf: Shelf, name: str, pieces: Sequence[Buffer], label: object = None
+    ) -> None:
         self[shelf, name] = b"".join(pieces)
 
     def remove(self, shelf: Shelf, name: str) -> None:

@@ -49,6 +49,23 @@ class Controller:
         known = self.tensors
         return {n for n, x in model.items() if n not in known or not known[n].stands_still(x)}
 
+    def is_continued_by(self, model: Mapping[str, Array]) -> bool:
+        """Whether half of a model or more is this one, a few rounds earlier or later."""
+        known = (n for n, x in model.items() if n in self.tensors)
+        alike = sum(model[n].size for n in known if self.tensors[n].is_continued_by(model[n]))
+        return bool(self.tensors) and 2 * alike >= sum(x.size for x in model.values())
+
+    def resumed(self, model: Mapping[str, Array]) -> "Controller":
+        """Go on from a model that the user has brought, of whose way here nothing is known."""
+
+        def resume(name: str) -> TensorHistory:
+            x, before = model[name], self.tensors.get(name)
+            if not (before and before.is_continued_by(x)):
+                return TensorHistory.of(x)
+            return replace(before.with_values(x), owed=None)
+
+        return replace(self, tensors={name: resume(name) for name in model})
+
     def observe(
         self,
         model: Mapping[str, Array],

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from fedcomp._arrays import backend, tensors
+from fedcomp._arrays.lines import LineScales
 from fedcomp._arrays.sampling import stride_for
 from fedcomp._arrays.tensors import Array
 from fedcomp._content import exactness, movement, weights
@@ -74,14 +75,15 @@ class TensorHistory:
     def of(cls, x: Array, *, was_integer: bool = False) -> "TensorHistory":
         return cls(x, None, was_integer=was_integer, began_at_zero=not x.any()).with_values(x)
 
-    def with_values(self, x: Array) -> "TensorHistory":
+    def with_values(self, x: Array, scales: LineScales | None = None) -> "TensorHistory":
+        """``scales`` are kept if they fit, where it has none of its own yet."""
         was_integer = self.was_integer or x.dtype.kind in "biu"
         if was_integer or x.size <= 1 or not tensors.can_round(x):
             return TensorHistory(x, None, was_integer=was_integer)
         return replace(
             self,
             values=x,
-            content=weights.examine(x, self.content.scales if self.content else None),
+            content=weights.examine(x, self.content.scales if self.content else scales),
             is_discrete=exactness.is_discrete(x),
             has_structure=exactness.has_structure(x, began_at_zero=self.began_at_zero),
         )
@@ -94,6 +96,12 @@ class TensorHistory:
         if self.content and x.shape == self.values.shape and tensors.is_float(x.dtype):
             return movement.barely_differs(x, self.values)
         return tensors.identical(x, self.values)
+
+    def is_continued_by(self, x: Array) -> bool:
+        """Whether these may be its values a few rounds earlier or later."""
+        if x.shape != self.values.shape:
+            return False
+        return not (self.content and tensors.can_round(x)) or movement.was_nudged(x, self.values)
 
     def after_standing(self, x: Array) -> "TensorHistory":
         latest = self if tensors.identical(x, self.values) else self.with_values(x)

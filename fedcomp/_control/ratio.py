@@ -1,8 +1,8 @@
 """Steers both directions towards a total ratio that the user has asked for."""
 
 import statistics
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fedcomp._traffic import RunTraffic, Traffic
 
@@ -33,8 +33,9 @@ class RatioBudget:
         Whether a usual first download would take more than the tolerance of the whole run.
     """
 
-    def __init__(self, ratio: float, rounds: int | None) -> None:
-        self._ratio, self._rounds = ratio, rounds
+    def __init__(self, ratio: float, rounds: int | None, first: int = 0) -> None:
+        """It takes no account of the rounds before the ``first``."""
+        self._ratio, self._rounds, self._first = ratio, rounds, first
         self._bits = 64 / ratio  # For a value's way down and up.
         self.uplink_bits = min(max((1 - _DOWNLINK_SHARE) * self._bits, _LEAST_BITS), _MOST_BITS)
         self.downlink_bits = _DOWNLINK_SHARE * self._bits
@@ -43,16 +44,31 @@ class RatioBudget:
         self._rounds_seen = 0
         # Over those rounds: the bytes allowed and spent, and the downloads after the first.
         self._earned, self._spent, self._downloaded = 0.0, 0, 0
-        self._downloads: deque[int] = deque(maxlen=5)
+        self._downloads: list[int] = []  # The last five.
+
+    def from_the_start(self) -> "RatioBudget":
+        """Return another like it, for a run that has no earlier rounds after all."""
+        return RatioBudget(self._ratio, self._rounds)
+
+    def take_over(self, saved: Mapping[str, Any]) -> None:
+        """Go on from the ``vars`` of an earlier process's budget, if that had the same aim."""
+        if saved.get("_ratio") == self._ratio:
+            done, rounds = self._first, self._rounds
+            vars(self).update(saved)
+            self.extend(done, rounds)
+
+    def extend(self, done: int, rounds: int | None) -> None:
+        """Plan for so many more rounds, after those that are done."""
+        self._rounds = rounds and done - self._first + rounds
 
     def observe(self, finished: Sequence[Traffic]) -> None:
         """Take in any of the run's finished rounds that are new."""
-        for done in finished[self._rounds_seen :]:
+        for done in finished[self._first + self._rounds_seen :]:
             self._earned += (done.float32_up + done.float32_down) / self._ratio
             self._spent += done.bytes_up + done.bytes_down
             if self._rounds_seen:
                 self._downloaded += done.bytes_down
-                self._downloads.append(done.bytes_down)
+                self._downloads = [*self._downloads[-4:], done.bytes_down]
             self._rounds_seen += 1
             if done.bytes_up and self._earned:
                 self._rebalance(done)

@@ -1,6 +1,7 @@
 """The versions of a model that a client may still hold, and the changes between them."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -61,6 +62,10 @@ class History:
 
     def number_of(self, digest: bytes | None) -> int | None:
         return self._numbers.get(digest) if digest else None
+
+    def latest_digests(self, count: int) -> list[bytes]:
+        """Return those of so many versions, from the last one back."""
+        return [x.digest for x in itertools.islice(reversed(self._revisions.values()), count)]
 
     def path(self, start: int, end: int) -> list[Revision]:
         """Return a remembered version, and then the fewest revisions that lead to a later one."""

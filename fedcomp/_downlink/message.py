@@ -13,7 +13,7 @@ from fedcomp._wire.layout import Layout, read_layout, write_layout
 from fedcomp._wire.shorthand import costs, lengthen, shorten
 from fedcomp_kernels import parallel
 
-from .changes import ITEMS, read_change
+from .changes import ITEMS, Change, read_change
 from .checkpoints import Checkpoint
 from .publication import Inventory, Publication
 
@@ -49,9 +49,16 @@ def write_delta(
 
 
 def apply_delta(
-    delta: ModelDelta, held: Version, checkpoint: Checkpoint, max_bytes: int = MAX_BYTES
+    delta: ModelDelta,
+    held: Version,
+    checkpoint: Checkpoint,
+    max_bytes: int = MAX_BYTES,
+    applied: dict[str, list[Change]] | None = None,
 ) -> Version:
-    """Return the version that the server published, or raise PayloadError."""
+    """Return the version that the server published, or raise PayloadError.
+
+    Each tensor's changes are listed in ``applied``.
+    """
     if delta.base is None:
         held = {}
     elif delta.base != digest_of(held):
@@ -61,14 +68,20 @@ def apply_delta(
         layout = read_layout(delta.layout, layout_of(held))
         if (size := sum(tensor_spec.nbytes for tensor_spec in layout.values())) > max_bytes:
             raise PayloadError(f"the model would take {size} bytes, over the limit of {max_bytes}")
-        version = _apply(held, layout, Methods().learn(delta.specs), delta.tensors, checkpoint)
+        methods, changes = Methods().learn(delta.specs), {} if applied is None else applied
+        version = _apply(held, layout, methods, delta.tensors, checkpoint, changes)
     if digest_of(version) != (delta.base if delta.tensors is None else delta.target):
         raise PayloadError("the download did not give the version that the server published")
     return version
 
 
 def _apply(
-    held: Version, layout: Layout, methods: Methods, fields: object, checkpoint: Checkpoint
+    held: Version,
+    layout: Layout,
+    methods: Methods,
+    fields: object,
+    checkpoint: Checkpoint,
+    applied: dict[str, list[Change]],
 ) -> Version:
     items = dict(zip(layout, lengthen(fields, len(layout), []), strict=True))
 
@@ -82,6 +95,7 @@ def _apply(
                 field = expect_list(items[name][start : start + ITEMS], ITEMS, "a change")
                 change = read_change(field, tensor, tensor_spec, methods, checkpoint)
                 tensor = change.apply(tensor, tensor_spec)
+                applied.setdefault(name, []).append(change)
             if tensor is None or tensor.tensor_spec != tensor_spec:
                 raise PayloadError("it is neither held nor sent")
         tensor.digest  # noqa: B018  It is cached, and quickest here: in a thread, and in the cache.

@@ -1,19 +1,20 @@
 """Turns a sequence of exact models into versions that clients can follow without drift."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from fedcomp._arrays import tensors
 from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.base import Compressor
-from fedcomp._control.plan import RoundPlan
-from fedcomp._lattice.tensor import digest_of, layout_of
+from fedcomp._control.plan import Conditions, RoundPlan
+from fedcomp._lattice.tensor import Version, digest_of, layout_of
 from fedcomp_kernels import parallel
 
-from .changes import FromPretrained
-from .checkpoints import WORTH_ASKING, name_of
+from .changes import Change, FromPretrained
+from .checkpoints import WORTH_ASKING, Checkpoint, name_of
 from .gaps import close_gaps
 from .history import History, Revision
+from .message import ModelDelta, apply_delta
 from .publication import Publication
 from .rounding import Rounded, rounded
 
@@ -29,6 +30,29 @@ class Publisher:
         self._seed, self._history, self._least_history = seed, History(), least_history
         # The first model, while clients may have it too.
         self._origin: dict[str, FromPretrained] = {}
+
+    @classmethod
+    def replaying(cls, deltas: Iterable[ModelDelta], seed: int) -> "Publisher":
+        """Return one that has published the versions to which these downloads lead, in turn.
+
+        The last version stands in for the exact model, and has an empty plan.
+        """
+        publisher = cls(seed)
+        version: Version = {}
+        for delta in deltas:
+            held, applied = version, dict[str, list[Change]]()
+            version = apply_delta(delta, held, Checkpoint(), applied=applied)
+            changes = {
+                name: applied.get(name) or [None] if name in held else [None]
+                for name, tensor in version.items()
+                if tensor is not held.get(name)
+            }
+            revision = Revision(digest_of(version), layout_of(version), changes)
+            number = publisher._history.append(revision, publisher._budget(revision))
+        values = {name: tensor.values() for name, tensor in version.items()}
+        plan, history = RoundPlan(Conditions(), {}, 0), publisher._history
+        publisher.last = Publication(values, plan, version, revision, history, number, {}, {})
+        return publisher
 
     def publish(
         self, model: Mapping[str, Array], plan: RoundPlan, ties: Mapping[str, str]
@@ -57,9 +81,8 @@ class Publisher:
         version = {name: found[name].tensor for name in model}
         changes = {name: new.changes for name, new in found.items() if new.changes}
         revision = Revision(digest_of(version), layout_of(version), changes)
-        budget = max(self._least_history, sum(x.nbytes for x in model.values()))
         coded = last.coded_whole if last else {}
-        if not last:
+        if not (last and last.plan.tensors):
             self._remember_origin(distinct)
         self._seed += 1
         self.last = Publication(
@@ -68,7 +91,7 @@ class Publisher:
             version,
             revision,
             self._history,
-            self._history.append(revision, budget),
+            self._history.append(revision, self._budget(revision)),
             self._origin,
             {t.digest: coded[t.digest] for t in version.values() if t.digest in coded},
         )
@@ -84,9 +107,16 @@ class Publisher:
             other._origin = self._origin
         return other
 
+    def afresh(self) -> "Publisher":
+        """Return another that has published nothing."""
+        return Publisher(self._seed, self._least_history)
+
     def forget_origin(self) -> None:
         """Free the first model, and stop asking new clients whether they have it."""
         self._origin.clear()
+
+    def _budget(self, revision: Revision) -> int:
+        return max(self._least_history, sum(x.nbytes for x in revision.layout.values()))
 
     def _remember_origin(self, model: Mapping[str, Array]) -> None:
         floats = {name: x for name, x in model.items() if x.size > 1 and tensors.can_round(x)}

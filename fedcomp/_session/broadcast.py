@@ -14,7 +14,10 @@ from fedcomp._wire.envelope import Kind, seal
 
 from .agreement import NormAgreement
 from .model import TrackedModel
-from .wire import Download, Request
+from .wire import Download, Question, Request
+
+# How many versions a question names. A node that is further behind gains little by a difference.
+_MOST_NAMED = 128
 
 
 @dataclass(eq=False)
@@ -35,6 +38,8 @@ class Broadcast:
         Whether the updates travel through secure aggregation.
     seed, rounded_values
         As in a request.
+    lineage
+        As in a download.
     """
 
     model: TrackedModel
@@ -48,6 +53,7 @@ class Broadcast:
     is_summed: bool
     seed: int | None
     rounded_values: tuple[int, tuple[str, ...]] | None
+    lineage: bytes | None
     _downloads: dict[object, tuple[bytes, dict[str, int]]] = field(default_factory=dict, repr=False)
 
     def note_checkpoint(self, *, found: bool) -> None:
@@ -56,10 +62,19 @@ class Broadcast:
         if found and not self._downloads:
             self.publication = self.model.publish_again(self.publication)
 
+    @property
+    def is_worth_asking(self) -> bool:
+        """Whether a node of which nothing is known may have more than nothing."""
+        return bool(self.publication.origin or (self.lineage and self.publication.number))
+
+    def question(self) -> bytes:
+        versions = self.publication.history.latest_digests(_MOST_NAMED) if self.lineage else []
+        return seal(Kind.QUESTION, Question(self.model.slot, self.lineage, versions))
+
     def download(self, inventory: Inventory, request: Request) -> bytes:
         if (key := (inventory, request)) not in self._downloads:
             delta, costs = write_delta(self.publication, inventory)
-            data = seal(Kind.DOWNLOAD, Download(self.model.slot, delta, request))
+            data = seal(Kind.DOWNLOAD, Download(self.model.slot, delta, request, self.lineage))
             self._downloads[key] = data, costs
         data, costs = self._downloads[key]
         self.ledger.note_download(self.model.name, self.publication, costs)
@@ -80,6 +95,7 @@ class Broadcast:
         summand = self.mean.summand(weight) if self.mean else None
         found = checked_update(upload, self.publication, node, self.norm or own_norm, summand)
         self.ledger.note_upload(self.round_index, self.model.name, self.publication, upload)
+        self.ledger.note_partition(node, body.partition)
         if self.agreement and body.needed_norm is not None:
             self.agreement.note_needed(body.needed_norm)
         return found

@@ -14,7 +14,7 @@ from fedcomp._lattice.tensor import Version
 from fedcomp._spec.options import matches
 from fedcomp._uplink import caps
 from fedcomp._uplink.writer import write_other_record, write_upload
-from fedcomp._wire.envelope import Kind, TooLargeError, VersionError, seal, unseal
+from fedcomp._wire.envelope import Kind, TooLargeError, VersionError, is_of_kind, seal, unseal
 from fedcomp._wire.fields import PayloadError
 from fedcomp._wire.labels import own_name
 
@@ -23,7 +23,7 @@ from .client_state import ClientState, Memory, Shelf
 from .messages import counterpart
 from .proposals import Ask, Stage, write_proposal
 from .seeds import rounding_seed
-from .wire import QUESTION, Download, Miss, Request
+from .wire import Download, Miss, Question, Request
 
 
 class Refusal(Exception):
@@ -72,9 +72,12 @@ class ClientSession:
         self._memories: dict[str, Memory] = {}
         self._models: dict[str, Version] = {}
         self._requests: dict[str, Request] = {}
+        self._lineages: dict[str, bytes | None] = {}
 
     def receive(self, payloads: Mapping[str, bytes]) -> Missed | Received | Resumed:
         try:
+            if any(is_of_kind(data, Kind.QUESTION) for data in payloads.values()):
+                return self._answer(payloads)
             for key, data in payloads.items():
                 self._apply(key, data)
         except VersionError as error:
@@ -142,33 +145,50 @@ class ClientSession:
             raise Refusal(str(error)) from error
         for key, memory in memories.items():
             before = self._memories[key]
-            has_residuals = any(x for m in (memory, before) for x in m.residuals.values())
-            if has_residuals or memory.digest != before.digest:
-                self._state.save(Shelf.MODELS, self._names[key], memory)
+            if memory.digest != before.digest:
+                self._state.save_model(self._names[key], memory.version, self._lineages[key])
+            if any(x for m in (memory, before) for x in m.residuals.values()):
+                self._state.save(Shelf.RESIDUALS, self._names[key], Memory({}, memory.residuals))
         return payloads
 
     def _apply(self, key: str, data: bytes) -> None:
-        if data == QUESTION:
-            raise PayloadError("the server asked what is held here")
         download = unseal(data, Kind.DOWNLOAD, Download)
         held = self._load(key, download.slot)
+        if (base := download.model.base) and base != self._memories[key].digest:
+            held = self._state.find(download.lineage, [base])
         self._models[key] = apply_delta(download.model, held, self._checkpoint)
-        self._requests[key] = download.request
+        self._requests[key], self._lineages[key] = download.request, download.lineage
         if terms := download.request.terms:
             terms.by_tensor(list(self._models[key]))
 
     def _load(self, key: str, slot: int) -> Version:
         self._names[key] = self._channel_of(key) + (f" (model {slot + 1})" if slot else "")
-        self._memories[key] = self._state.load(Shelf.MODELS, self._names[key])
-        return self._memories[key].version
+        version = self._state.load(Shelf.MODELS, self._names[key]).version
+        residuals = self._state.load(Shelf.RESIDUALS, self._names[key]).residuals
+        self._memories[key] = Memory(version, residuals)
+        return version
 
-    def _missed(self, keys: Collection[str], reason: str) -> Missed:
+    def _answer(self, payloads: Mapping[str, bytes]) -> Missed:
+        """Say what is held here. Of other runs' models, that is only one that the server named."""
+        reason, has_all = "the server asked what is held here", True
+        for key, data in payloads.items():
+            question = unseal(data, Kind.QUESTION, Question)
+            self._load(key, question.slot)
+            if self._memories[key].digest not in question.versions:
+                found = self._state.find(question.lineage, question.versions)
+                self._memories[key] = Memory(found or self._memories[key].version)
+                has_all &= bool(found)
+        return self._missed(payloads, reason, with_checkpoint=not has_all)
+
+    def _missed(
+        self, keys: Collection[str], reason: str, *, with_checkpoint: bool = True
+    ) -> Missed:
         """Tell the server which version of each record is held, so that it can send again."""
         for key in set(keys) - self._memories.keys():
             self._load(key, 0)
         miss = Miss([(key, self._memories[key].digest) for key in keys], [], reason)
         try:
-            miss.checkpoint = list(self._checkpoint.tensors)
+            miss.checkpoint = list(self._checkpoint.tensors) if with_checkpoint else None
         except Exception as error:  # It is the user's function that loads it.
             miss.refusal = f"this client's checkpoint could not be loaded: {error!r}"
             log.warn(miss.refusal)
@@ -261,7 +281,10 @@ class ClientSession:
         context = EncodeContext.start(
             seed, residuals, arrays, squeeze=squeeze or 1, shared_norm=shared, make_key=Slot
         )
-        data = write_upload(arrays, model, request.terms, context, is_capped=squeeze is not None)
+        is_capped, partition = squeeze is not None, self._partition
+        data = write_upload(
+            arrays, model, request.terms, context, is_capped=is_capped, partition=partition
+        )
         if shared and request.stage and request.stage.ask != Ask.UPLOAD:
             with_masks = request.stage.ask == Ask.MASKS
             return write_proposal(shared.own if with_masks else Proposal(shared.own.norm))

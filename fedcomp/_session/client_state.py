@@ -1,9 +1,9 @@
 """What a client remembers between messages, and how that is written."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import msgspec
 import numpy as np
@@ -29,9 +29,17 @@ class Shelf(enum.Enum):
     """The kinds of thing that are stored. Each has one entry for a channel."""
 
     MODELS = enum.auto()
+    RESIDUALS = enum.auto()
     PENDING_REPLIES = enum.auto()
     PENDING_NONCES = enum.auto()
     SECAGG = enum.auto()
+
+
+class Label(NamedTuple):
+    """The digest of a model that is being stored, and any lineage whose later runs may need it."""
+
+    digest: bytes
+    lineage: bytes | None
 
 
 class Storage(Protocol):
@@ -39,7 +47,12 @@ class Storage(Protocol):
 
     def read(self, shelf: Shelf, name: str) -> Buffer | None: ...
 
-    def write(self, shelf: Shelf, name: str, pieces: Sequence[Buffer]) -> None: ...
+    def write(
+        self, shelf: Shelf, name: str, pieces: Sequence[Buffer], label: Label | None = None
+    ) -> None: ...
+
+    def find(self, lineage: bytes, digests: Sequence[bytes]) -> Buffer | None:
+        """Return the first of these models that any run of a lineage has left here."""
 
     def remove(self, shelf: Shelf, name: str) -> None: ...
 
@@ -73,17 +86,30 @@ class ClientState:
     run_id: int
 
     def load(self, shelf: Shelf, name: str) -> Memory:
+        return self._load(lambda: self.storage.read(shelf, name))
+
+    def find(self, lineage: bytes | None, digests: Sequence[bytes]) -> Version:
+        """Return one of these versions from an earlier run, or an empty one."""
+        found = self._load(lambda: self.storage.find(lineage, digests) if lineage else None)
+        return found.version if found.digest in digests else {}
+
+    def save(self, shelf: Shelf, name: str, memory: Memory) -> None:
+        self.storage.write(shelf, name, _write(memory, self.run_id))
+
+    def save_model(self, name: str, version: Version, lineage: bytes | None) -> None:
+        """Its bytes have nothing of this run or node, so that others can share them."""
+        label = Label(digest_of(version), lineage)
+        self.storage.write(Shelf.MODELS, name, _write(Memory(version), 0), label)
+
+    def _load(self, read: Callable[[], Buffer | None]) -> Memory:
         """Damaged state is dropped; the server sends again."""
         try:
             with reading("the saved state is unusable, so the model will be downloaded whole"):
-                data = self.storage.read(shelf, name)
+                data = read()
                 return Memory() if data is None else _read(data, self.run_id)
         except PayloadError as error:
             log.warn(str(error))
             return Memory()
-
-    def save(self, shelf: Shelf, name: str, memory: Memory) -> None:
-        self.storage.write(shelf, name, _write(memory, self.run_id))
 
 
 class _StoredTensor(msgspec.Struct, array_like=True):

@@ -1,7 +1,9 @@
 """A run's settings: the user's options, checked against what the strategy needs."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from fedcomp._compressors.base import RAW, Compressor, from_spec, require_signed
 from fedcomp._compressors.entropy import Entropy
@@ -11,6 +13,7 @@ from fedcomp._control.traits import StrategyTraits
 from fedcomp._payload.methods import spec_to_send
 from fedcomp._spec import arguments, options
 from fedcomp._spec.options import matches
+from fedcomp._telemetry.live import OnRound
 from fedcomp._tuning import PRESETS
 from fedcomp._wire.labels import own_name
 
@@ -30,6 +33,8 @@ class Config:
     seed: int | None = None
     compress_queries: bool = False
     aggregation: str | None = None
+    state_dir: Path | None = None
+    on_round: OnRound | None = None
     traits: StrategyTraits = field(default_factory=StrategyTraits)
 
     @classmethod
@@ -46,10 +51,14 @@ class Config:
         seed: int | str | None = None,
         compress_queries: bool | str = False,
         aggregation: str | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        on_round: OnRound | None = None,
     ) -> "Config":
         """Read options as users type them. Wrong ones are refused here, before any round."""
         preset = "balanced" if options.word(preset) == "" else options.word(preset)
         declared = options.word(aggregation)
+        if not (on_round is None or callable(on_round)):
+            raise TypeError("on_round must be a function of the round's number and its figures")
         config = cls(
             arguments.choice("preset", preset, PRESET_NAMES),
             _checked("uplink", uplink),
@@ -62,11 +71,13 @@ class Config:
             None
             if declared in (None, "")
             else arguments.choice("aggregation", declared, ["mean", "changes"]),
+            options.folder("state_dir", state_dir),
+            on_round,
         )
         # Under "off", the other options stay in a run config for the other arm.
-        return (cls("off") if config.preset == "off" else config).meeting(
-            traits or StrategyTraits()
-        )
+        if config.preset == "off":
+            config = cls("off", on_round=on_round)
+        return config.meeting(traits or StrategyTraits())
 
     def meeting(self, traits: StrategyTraits) -> "Config":
         """Return these options for a strategy with these traits, or refuse the combination."""

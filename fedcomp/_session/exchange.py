@@ -9,7 +9,7 @@ from fedcomp import _log as log
 from fedcomp._arrays.tensors import Array
 from fedcomp._downlink.publication import Inventory
 from fedcomp._formatting import printable
-from fedcomp._telemetry.ledger import Ledger, Spent
+from fedcomp._telemetry.ledger import FRAMING, Ledger, Spent
 from fedcomp._uplink.reply import LazyTensor
 from fedcomp._uplink.terms import Terms
 from fedcomp._wire.envelope import Kind, VersionError, unseal
@@ -33,14 +33,12 @@ from .messages import (
 )
 from .nodes import Node
 from .proposals import Ask, read_proposal
-from .wire import QUESTION, Miss, Request
+from .wire import Miss, Request
 
 # A difference from what we think is held, one from what is really held, then the whole model.
 _MOST_MISSES = 2
 _LOSSES_TO_WARN = 2
 _LONGEST_REASON = 1000
-# About what Flower adds to a message and its reply, before any HTTP.
-_FRAMING = 1400
 
 
 class Phase(enum.Enum):
@@ -81,10 +79,8 @@ class Exchange:
         names = [b.model.name for b in broadcasts.values() if b.terms]
         self._received = {name: self._node.received.get(name) for name in names}
         self._node.received.update(dict.fromkeys(names, nonce))
-        may_have_origin = any(
-            b.publication.origin and _place(b) not in self._node.held for b in broadcasts.values()
-        )
-        self.phase = Phase.INVENTORY if may_have_origin else Phase.WORK
+        unknown = (b for b in broadcasts.values() if _place(b) not in self._node.held)
+        self.phase = Phase.INVENTORY if any(b.is_worth_asking for b in unknown) else Phase.WORK
         self._count_as_plain([])
 
     @property
@@ -102,7 +98,7 @@ class Exchange:
         plain = sum(self.instruction.records[key].nbytes for key in others)
         self._add(bytes_down=plain + sum(map(len, payloads.values())))
         self._spend_unpacked(plain)
-        self._ledger.spent[Spent.FRAMING] += _FRAMING
+        self._ledger.spent[Spent.FRAMING] += FRAMING
         return Attempt(payloads, resumes)
 
     def step(self, reply: Reply | ErrorReply) -> Outcome:
@@ -169,7 +165,7 @@ class Exchange:
 
     def _download(self, key: str) -> bytes:
         if self._is_asking:
-            return QUESTION
+            return self.broadcasts[key].question()
         broadcast, terms = self.broadcasts[key], self._terms(key)
         request = Request(
             self._nonce,
@@ -226,14 +222,17 @@ class Exchange:
                 raise PayloadError(f"it could not read the model: {miss.reason!r}")
             self._note("sent again", miss.reason)
             self._note_loss()
+        elif any(broadcast.publication.origin for broadcast in self.broadcasts.values()):
+            self._ledger.checkpoints[miss.checkpoint != []] += 1
         is_trusted = self._misses < _MOST_MISSES
-        held, hashes = (dict(miss.held), set(miss.checkpoint)) if is_trusted else ({}, set())
+        held, hashes = (dict(miss.held), set(miss.checkpoint or ())) if is_trusted else ({}, set())
         self.phase, self._node.checkpoint = Phase.WORK, frozenset()
         for key, broadcast in self.broadcasts.items():
             self._node.held[_place(broadcast)] = held.get(key)
             shared = hashes & {tensor.name for tensor in broadcast.publication.origin.values()}
             self._node.checkpoint |= shared
-            broadcast.note_checkpoint(found=bool(shared))
+            if miss.checkpoint is not None:
+                broadcast.note_checkpoint(found=bool(shared))
         return Pending.RESEND
 
     def _start_over(self, miss: Miss) -> None:
@@ -270,7 +269,8 @@ class Exchange:
         updates, bodies = open_answers(reply, sent)
         others = bodies.keys() - updates.values()
         unpacked = {key: read_other_record(bodies[key], sent) for key in sorted(others)}
-        self._ledger.spent[Spent.OTHER_RECORDS] += sum(len(reply.payloads[key]) for key in others)
+        alike = (reply.payloads[key] for key in others if bodies[key].base)
+        self._ledger.spent[Spent.OTHER_RECORDS] += sum(map(len, alike))
         answered, is_unchanged = {}, bool(updates)
         for key, replied in updates.items():
             upload = sent[key].open_update(bodies[replied], self._terms(key))

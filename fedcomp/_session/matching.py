@@ -36,6 +36,13 @@ class Group(NamedTuple):
     is_trained: bool = True
 
 
+class Users(NamedTuple):
+    """The nodes that hold a model, and the actions under which it has been sent."""
+
+    nodes: set[int]
+    actions: set[str]
+
+
 @dataclass
 class _Use:
     """A tracked model's latest fingerprint and batch, its memory, and who has been sent it."""
@@ -80,6 +87,18 @@ class Matcher:
                 self._note_use(model, groups[i], fingerprints[i])
         return [chosen[i] for i in range(len(groups))]
 
+    def models(self) -> list[tuple[TrackedModel, Users]]:
+        """Return those that are tracked, with the latest last."""
+        return [(model, Users(use.nodes, use.actions)) for model, use in self._uses.items()]
+
+    def restore(self, model: TrackedModel, users: Users) -> None:
+        """Track one of the :meth:`models` of an earlier process."""
+        assert model.last
+        group = Group(model.last.exact, users.nodes, users.actions)
+        fingerprint, self._slots = _fingerprint(group.model), max(self._slots, model.slot + 1)
+        self._uses[model] = _Use(fingerprint)
+        self._note_use(model, group, fingerprint)
+
     def _choose(
         self, group: Group, fingerprint: _Fingerprint, lately: list[TrackedModel]
     ) -> TrackedModel:
@@ -101,6 +120,8 @@ class Matcher:
             return self._admit(self._new_model(), group, fingerprint)
         if not group.is_trained and self._would_displace_most(nearest, group):
             return self._admit(nearest.fork(self._new_slot()), group, fingerprint)
+        if nearest.is_interrupted:  # A checkpoint may well be one of its own earlier models.
+            self._earlier.clear()
         if distance > MATCH.same and self._has_come_back(fingerprint, distance):
             # Nodes that go back and forth need to keep both.
             slot = self._new_slot() if nearest in own else nearest.slot

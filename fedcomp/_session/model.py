@@ -36,13 +36,15 @@ class _Answers:
 class TrackedModel:
     """Owns a model's controller and publisher. A round is a new model, however it is sent.
 
-    Clients keep it in ``slot`` under the record's ``key``.
+    Clients keep it in ``slot`` under the record's ``key``. If it ``is_interrupted``, the next model
+    comes from the user, and not from a round.
     """
 
     key: str
     slot: int
     _publisher: Publisher = field(default_factory=Publisher)
     _controller: Controller = field(default_factory=Controller)
+    is_interrupted: bool = False
     _probation: Probation = field(default_factory=Probation)
     _answers: _Answers = field(default_factory=_Answers)
     # The model as the strategy gave it.
@@ -53,6 +55,18 @@ class TrackedModel:
     @property
     def name(self) -> str:
         return f"{self.key} (model {self.slot + 1})" if self.slot else self.key
+
+    @property
+    def last(self) -> Publication | None:
+        return self._publisher.last
+
+    @property
+    def controller(self) -> Controller:
+        return self._controller
+
+    def awaits(self, model: Mapping[str, Array]) -> bool:
+        """Whether clients have trained it, and this may be what the strategy made of that."""
+        return bool(self._answers.weights) and model.keys() == self._given.keys()
 
     def fork(self, slot: int) -> "TrackedModel":
         """Return another that goes on from here, for clients whose model parts from this one."""
@@ -77,6 +91,10 @@ class TrackedModel:
         if self._checkpoint_found is False:
             self._publisher.forget_origin()
         is_new = not _same_model(model, self._given)
+        if self.is_interrupted:
+            self.is_interrupted, self._answers = False, _Answers()
+            if is_new:
+                return self._resume(model, conditions)
         # A model that comes back to clients who have answered it has been kept on purpose.
         was_kept = self._answers.nodes and (
             nodes is None or not self._answers.nodes.isdisjoint(nodes)
@@ -120,6 +138,18 @@ class TrackedModel:
             return None
         self._probation, self._answers = probation, _Answers()
         return self.publish_again(failed)
+
+    def _resume(self, model: Mapping[str, Array], conditions: Conditions) -> Publication:
+        self._given = model
+        if self._controller.is_continued_by(model):
+            self._controller = self._controller.resumed(model)
+        else:
+            self._publisher, self._controller = (
+                self._publisher.afresh(),
+                Controller().observe(model),
+            )
+            self._probation, self._checkpoint_found = Probation(), None
+        return self._publish(model, conditions)
 
     def _with_past(self, conditions: Conditions) -> Conditions:
         return replace(

@@ -20,8 +20,8 @@ _ROUNDS_TO_ADVISE = 5, 30
 class Remarks:
     """``warning`` is the one about harmful noise, if there has been any."""
 
-    def __init__(self, ledger: Ledger, exact: Sequence[str], *, is_open_ended: bool) -> None:
-        self._ledger, self._is_open_ended = ledger, is_open_ended
+    def __init__(self, ledger: Ledger, exact: Sequence[str]) -> None:
+        self._ledger, self.is_open_ended = ledger, True
         self._unmatched = list(exact)  # The patterns that nothing sent so far has matched.
         self.warning: str | None = None
 
@@ -32,9 +32,9 @@ class Remarks:
     def after_round(self, config: Config, aggregation: Aggregation) -> None:
         rounds = len(self._ledger.traffic.rounds)
         self._check_rounds(config, aggregation)
-        if self._is_open_ended and rounds in _ROUNDS_TO_CHECK_RATIO:
+        if self.is_open_ended and rounds in _ROUNDS_TO_CHECK_RATIO:
             self._check_ratio(config, aggregation)
-        if self._is_open_ended and rounds in _ROUNDS_TO_ADVISE:
+        if self.is_open_ended and rounds in _ROUNDS_TO_ADVISE:
             self._advise(config, aggregation, is_early=rounds == _ROUNDS_TO_ADVISE[0])
 
     def after_run(self, config: Config, aggregation: Aggregation) -> None:

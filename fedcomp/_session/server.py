@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fedcomp._arrays.tensors import TensorSpec, digest
+from fedcomp._arrays.tensors import Array, TensorSpec, digest
 from fedcomp._compressors.base import RAW
 from fedcomp._compressors.summable.maxnorm import max_norm_methods
 from fedcomp._control.ratio import RatioBudget
 from fedcomp._control.traits import Aggregation, Clipping, StrategyTraits
 from fedcomp._downlink.publication import Publication
 from fedcomp._telemetry.ledger import Ledger
+from fedcomp._telemetry.live import report_round
 from fedcomp._tuning import FINE
 from fedcomp._uplink.mean import RunningMean
 from fedcomp._wire.envelope import fingerprint
@@ -26,6 +27,7 @@ from .messages import Done, Failed, Instruction, Record, Task
 from .model import TrackedModel
 from .nodes import Nodes
 from .remarks import Remarks
+from .resuming import Progress, Saved, StateDir
 
 
 class _Published(NamedTuple):
@@ -38,8 +40,6 @@ class ServerSession:
 
     Parameters
     ----------
-    planned_rounds
-        The length of the run, if it is known.
     channel_of
         Gives the name under which a record's versions are kept, from its key.
     readers
@@ -49,28 +49,60 @@ class ServerSession:
     def __init__(
         self,
         config: Config,
-        planned_rounds: int | None = None,
+        ledger: Ledger | None = None,
         channel_of: Callable[[str], str] = str,
         readers: Callable[[], Aggregation | None] = lambda: None,
     ) -> None:
-        self.config, self.ledger = config, Ledger(is_private=bool(config.traits.privacy_wrapper))
-        self.remarks = Remarks(self.ledger, config.exact, is_open_ended=not planned_rounds)
+        self.config, self.ledger = config, ledger or Ledger()
+        self.ledger.is_private |= bool(config.traits.privacy_wrapper)
+        self.remarks = Remarks(self.ledger, config.exact)
         self._channel_of, self._readers = channel_of, readers
-        self._budget = RatioBudget(config.ratio, planned_rounds) if config.ratio else None
+        self._budget = RatioBudget(config.ratio, None) if config.ratio else None
+        self._state_dir: StateDir | None = None
+        # What was loaded from there, until the first model shows whether this is the same run.
+        self._saved: Saved | None = None
+        self._earlier_readers: Aggregation | None = None
         self._matchers: dict[str, Matcher] = {}
         self._norms: dict[str, NormHistory] = defaultdict(NormHistory)
         self._nodes, self._batches = Nodes(), 0
         # Whether this round has sent training messages, and whether an answer has come since.
         self._has_trained = self._is_answered = False
+        self._is_between_starts = True  # Until this start's first round.
         self._working = Task.QUERY  # What makes a round: queries, unless anything is trained.
 
     @property
     def aggregation(self) -> Aggregation:
         """What the user declared, or else the least tolerant of what is known and what was seen."""
-        found = [x for x in (self.config.traits.aggregation, self._readers()) if x is not None]
+        found = [x for x in (self.config.traits.aggregation, self._seen_readers) if x is not None]
         if self.config.aggregation:  # It does not overrule Flower's own medians.
             return Aggregation.ROBUST if Aggregation.ROBUST in found else Aggregation.MEAN
         return max(found, default=Aggregation.OTHER)
+
+    def begin(self, traits: StrategyTraits, rounds: int | None) -> None:
+        """Start on so many rounds, if that is known. They follow any that there have been."""
+        self.serve(traits)
+        if self.config.state_dir and not self._state_dir:
+            self._state_dir = StateDir(self.config.state_dir)
+            self._saved = self._state_dir.load(self.ledger, self.config.seed or 0)
+        self.ledger.rounds_before = done = len(self.ledger.traffic.rounds)
+        self.remarks.is_open_ended, self._is_between_starts = not rounds, True
+        if self._budget and self._batches:
+            self._budget.extend(done, rounds)
+        elif self.config.ratio:
+            self._budget = RatioBudget(self.config.ratio, rounds, done)
+        for model in self._models:
+            model.is_interrupted = True
+
+    def note_run(self, run_id: int | None) -> None:
+        """A node's context does not last from one of Flower's runs to the next."""
+        if run_id != self.ledger.run_id:
+            self.ledger.run_id, self._nodes = run_id, Nodes()
+
+    def conclude(self, model: Mapping[str, Array]) -> None:
+        """Learn from the model that the last round led to, although it is sent to nobody."""
+        found = [tracked for tracked in self._models if tracked.awaits(model)]
+        if len(found) == 1 and (last := found[0].last):
+            found[0].publish(model, last.plan.conditions)
 
     def serve(self, traits: StrategyTraits) -> None:
         """Go on under a strategy with these traits. If they are new, its models start afresh."""
@@ -80,15 +112,27 @@ class ServerSession:
 
     def start_round(self) -> None:
         """Begin a round. A driver need not call this: training again after an answer does."""
-        self.ledger.log_round()
+        self.end_round()
         self.remarks.after_round(self.config, self.aggregation)
         self.ledger.start_round()
-        self._has_trained = False
+        self._has_trained = self._is_between_starts = False
+
+    def end_round(self) -> None:
+        """Give out the round's figures. The user's callback gets them once."""
+        self.ledger.log_round()
+        report_round(self.ledger, self.config.on_round)
+
+    def pause(self) -> None:
+        """Note that no message is under way, which may well be the end of a round."""
+        self.ledger.log_round()
+        if self._has_trained:
+            self.end_round()
 
     def finish(self) -> None:
         """Say whatever there is to say of the whole run."""
-        self.ledger.log_round()
+        self.end_round()
         self.remarks.after_run(self.config, self.aggregation)
+        self._save(is_final=True)
 
     def note_answer(self) -> None:
         """Record that a reply or a timeout has come, after which training is a new round."""
@@ -103,11 +147,12 @@ class ServerSession:
         """
         if not instructions:
             return []
+        self._resume_if_continued(instructions)
         tasks = {instruction.task for instruction in instructions}
         if Task.TRAIN in tasks:
             self._working = Task.TRAIN
         trains = self._working in tasks
-        if not self.ledger.traffic.rounds or (trains and self._has_trained and self._is_answered):
+        if self._is_between_starts or (trains and self._has_trained and self._is_answered):
             self.start_round()
         if trains:
             self._has_trained, self._is_answered = True, False
@@ -166,6 +211,49 @@ class ServerSession:
             for exchange, reply in done.items()
             if reply.shapes != usual
         }
+
+    @property
+    def _models(self) -> list[TrackedModel]:
+        return [model for matcher in self._matchers.values() for model, _ in matcher.models()]
+
+    @property
+    def _seen_readers(self) -> Aggregation | None:
+        found = (x for x in (self._earlier_readers, self._readers()) if x is not None)
+        return max(found, default=None)
+
+    def _resume_if_continued(self, instructions: Sequence[Instruction]) -> None:
+        """Take up what was saved if these are the first models, and are those of the saved run."""
+        sent = {
+            record: self._channel_of(key)
+            for instruction in (instructions if self._saved else ())
+            for key, record in instruction.records.items()
+            if record.arrays and instruction.task is not Task.OTHER
+        }
+        if not (sent and self._saved and self._state_dir):
+            return
+        (progress, matchers), self._saved = self._saved, None
+        is_same_strategy = progress.traits == self.config.traits
+        if is_same_strategy and any(
+            model.controller.is_continued_by(record.arrays or {})
+            for record, channel in sent.items()
+            for model, _ in (matchers[channel].models() if channel in matchers else ())
+        ):
+            self._matchers, self._earlier_readers = matchers, progress.readers
+            self._batches += progress.batches
+            if self._budget:
+                self._budget.take_over(progress.budget)
+            return
+        self._state_dir.give_up(f"is for another {'model' if is_same_strategy else 'strategy'}")
+        if not self._batches:  # Otherwise, messages that are under way count in its rounds.
+            self.ledger.take_over(Ledger())
+            self._budget = self._budget and self._budget.from_the_start()
+            self._is_between_starts = True
+
+    def _save(self, *, is_final: bool = False) -> None:
+        if self._state_dir and not self._saved:
+            budget = vars(self._budget) if self._budget else {}
+            progress = Progress(self._batches, self.config.traits, self._seen_readers, budget)
+            self._state_dir.save(Saved(progress, self._matchers), self.ledger, is_final=is_final)
 
     def _wants_upload(self, instruction: Instruction) -> bool:
         is_off = self.config.preset == "off" or self.config.traits.secure_sum
@@ -230,6 +318,8 @@ class ServerSession:
             digests = [broadcast.publication.digest for broadcast in broadcasts.values()]
             unique = fingerprint(self._batches, repeats[asked.node], *digests)
             exchange.begin(broadcasts, int.from_bytes(unique[:4]))
+        if published:  # Before any node can come to hold a version, it must be on the disk.
+            self._save()
 
     def _broadcast(
         self,
@@ -262,6 +352,7 @@ class ServerSession:
             traits.secure_sum,
             None if config.seed is None else int.from_bytes(seed),
             (bits, config.exact) if bits and may_round else None,
+            self._state_dir.lineage if self._state_dir else None,
         )
 
     def _agreements(

@@ -1,19 +1,17 @@
 """The messages between the two sessions, but for uploads. ``docs/format.md`` specifies them."""
 
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import msgspec
 
 from fedcomp._downlink.message import ModelDelta
 from fedcomp._uplink.terms import Terms
-from fedcomp._wire.envelope import Kind, seal
 
 from .proposals import Stage
 
-# Sent in place of a first download. The client answers as it does to one that it cannot apply.
-QUESTION = seal(Kind.QUESTION, [])
 # A client keeps this many models under one record's name.
 MOST_SLOTS = 8
+_Slot: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=MOST_SLOTS)]
 
 
 class Request(msgspec.Struct, array_like=True, frozen=True):
@@ -48,21 +46,37 @@ class Request(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Download(msgspec.Struct, array_like=True):
-    """One record for one client, which keeps the model in that ``slot``."""
+    """One record for one client, which keeps the model in that ``slot``.
 
-    slot: Annotated[int, msgspec.Meta(ge=0, lt=MOST_SLOTS)]
+    With a ``lineage``, it also keeps it where a later run that knows that secret can find it.
+    """
+
+    slot: _Slot
     model: ModelDelta
     request: Request
+    lineage: bytes | None = None
+
+
+class Question(msgspec.Struct, array_like=True):
+    """Sent in place of a first download. The client answers as to one that it cannot apply.
+
+    It may find one of these ``versions`` on its disk, from an earlier run of this ``lineage``.
+    """
+
+    slot: _Slot = 0
+    lineage: bytes | None = None
+    versions: list[bytes] = []
 
 
 class Miss(msgspec.Struct, array_like=True):
     """A client's word that it could not apply a download.
 
     It gives the digest that it holds for each record, and the hashes of its checkpoint's tensors.
+    Those are None if it has every model from an earlier run, and so has not looked.
     With a ``refusal``, sending again would not help.
     """
 
     held: list[tuple[str, bytes | None]]
-    checkpoint: list[bytes]
+    checkpoint: list[bytes] | None
     reason: str
     refusal: str | None = None

@@ -8,8 +8,10 @@ import fnmatch
 import logging
 import math
 import operator
+import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from . import arguments
@@ -44,6 +46,19 @@ def cap(what: str, value: object) -> int | None:
     elif re.search(r"[KMG]i?b$", text):
         warn(f"{what}={value!r} is read as {count:,} bytes, not as bits. Write B to be clear")
     return count
+
+
+def folder(what: str, value: object) -> Path | None:
+    """Return an absolute path. The folder need not exist yet, but it must be possible."""
+    if value is None or word(value) == "":
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{what} must be the path of a folder, not {value!r}")
+    path = Path(word(value)).expanduser().absolute()
+    nearest = next(part for part in (path, *path.parents) if part.exists())
+    if not nearest.is_dir():
+        raise ValueError(f"{what} must be a folder, and {nearest} is a file")
+    return path
 
 
 def warn(text: str) -> None:

@@ -18,6 +18,9 @@ _USUAL_BITS = 0.55
 # Noise is harmful at this multiple of the undone share that ``max`` allows, or if a reply has the
 # second multiple of its update's energy.
 _HARMFUL, _DROWNED = 5, 1000
+HARMFUL_SHARE = _HARMFUL * MAX.uplink_undone
+
+_WIDE_TYPES = "float32", "float64", "int32", "int64"
 
 _CAUSES = {
     Spent.FRAMING: "Flower's own framing of each message, which no compression removes. Arrays "
@@ -26,11 +29,14 @@ _CAUSES = {
     "on every client: ClientApp(mods=[fedcomp.compression_mod, ...])",
     Spent.UNINVITED: "in replies to messages that had no arrays, which are not compressed",
     Spent.QUERIES: "arrays in queries, which are left as they are. Pass compress_queries=True",
-    Spent.OTHER_RECORDS: "records in replies that answer nothing that was sent. If one is a "
-    "trained model, give it the name that it was sent under, and leave out any that is not used",
-    Spent.FIRST_DOWNLOADS: "first downloads, whose share falls as a run goes on. If clients have "
-    "the starting model, tell their mod: fedcomp.compression_mod_with(checkpoint=...)",
+    Spent.OTHER_RECORDS: "records in replies that have the shapes of a model that was sent, but "
+    "are not its update. If one is the trained model, give it the name that it was sent under",
+    Spent.FIRST_DOWNLOADS: "first downloads, whose share falls as a run goes on",
 }
+_CHECKPOINT = (
+    ". If clients have the starting model, tell their mod: "
+    "fedcomp.compression_mod_with(checkpoint=...)"
+)
 
 
 def undeclared(ledger: Ledger) -> str | None:
@@ -60,7 +66,10 @@ def largest_cause(
     if not traffic.plain_down + traffic.plain_up:
         return None
     skipped = [Spent.FIRST_DOWNLOADS] * is_early
-    causes = [(spent[cause], text) for cause, text in _CAUSES.items() if cause not in skipped]
+    texts = dict(_CAUSES)
+    if ledger.checkpoints[False] and not ledger.checkpoints[True]:
+        texts[Spent.FIRST_DOWNLOADS] += _CHECKPOINT
+    causes = [(spent[cause], text) for cause, text in texts.items() if cause not in skipped]
     causes += _dear_tensors(ledger, has_exact) if has_lattices else []
     amount, text = max(causes, key=lambda cause: cause[0])
     if amount < _LARGE_SHARE * total or plain > _AMPLE_SAVING * total:
@@ -89,7 +98,7 @@ def harm(ledger: Ledger, forcing_options: str) -> str | None:
 
 def _is_harmful(row: TensorRow) -> bool:
     return (
-        (row.undone_up or 0) > _HARMFUL * MAX.uplink_undone
+        (row.undone_up or 0) > HARMFUL_SHARE
         or row.undone_down > _HARMFUL * MAX.downlink_undone
         or (row.noise or 0) > _DROWNED
         or (row.upload is Reason.SOLVED and row.reply is Treatment.LOSSY)
@@ -97,11 +106,16 @@ def _is_harmful(row: TensorRow) -> bool:
 
 
 def _dear_tensors(ledger: Ledger, has_exact: bool) -> list[tuple[int, str]]:
-    """Return the bytes and the advice for exact tensors, and for fine ones."""
+    """Return the bytes and the advice for exact tensors and fine ones, where there is any to give.
+
+    Bytes, such as XGBoost's trees, have no narrower type. Where nothing is a weight, as in vertical
+    FL, the fine tensors are the app's whole purpose.
+    """
     costs: dict[Treatment, dict[str, int]] = {treatment: {} for treatment in Treatment}
     for layers in ledger.layers.values():
         for name, layer in layers.items():
-            costs[layer.treatment][own_name(name)] = layer.bytes_up + layer.bytes_down
+            if has_exact or layer.dtype in _WIDE_TYPES or layer.treatment:
+                costs[layer.treatment][own_name(name)] = layer.bytes_up + layer.bytes_down
     exact, fine = (
         (sum(found.values()), _listed(sorted(found, key=found.__getitem__, reverse=True), 3))
         for found in (costs[Treatment.EXACT], costs[Treatment.FINE])
@@ -110,7 +124,7 @@ def _dear_tensors(ledger: Ledger, has_exact: bool) -> list[tuple[int, str]]:
     return [
         (exact[0], f"tensors that travel exactly: {exact[1]}. {remedy}"),
         (
-            fine[0],
+            fine[0] * bool(costs[Treatment.LOSSY]),
             f"tensors that are not plain weights, and so stay precise: {fine[1]}. Keep optimiser "
             "state on the clients if you can, and send unlike values as separate arrays",
         ),

@@ -6,9 +6,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from fedcomp import _log as log
+from fedcomp._arrays.tensors import dtype_name
 from fedcomp._control.plan import Reason, Treatment
 from fedcomp._downlink.publication import Publication
 from fedcomp._formatting import format_bytes, printable
@@ -17,6 +19,9 @@ from fedcomp._uplink.fields import Base
 from fedcomp._uplink.reader import Upload
 
 from .rounds import RoundRows, step_of
+
+# About what Flower adds to a message and its reply, before any HTTP.
+FRAMING = 1400
 
 _MOST_CLIENTS = 100_000
 _MOST_EVENTS = 10_000
@@ -43,6 +48,7 @@ class Layer:
     bytes_down: int = 0
     step: float | None = None
     treatment: Treatment = Treatment.EXACT
+    dtype: str = ""
 
 
 @dataclass
@@ -70,10 +76,32 @@ class Ledger:
 
     If it ``is_private``, it keeps nothing that tells one client's upload or one tensor's from
     another's.
+
+    Attributes
+    ----------
+    rounds_before
+        Those of earlier starts. The app counts its own from 1 again.
+    round_began
+        When the current round did, on the monotonic clock, until its figures have been given out.
+    metrics
+        The user's, by source and name: the value after each round.
+    partitions
+        The ``partition-id`` of each node that has told it.
+    checkpoints
+        How many of the nodes that were asked have a ``checkpoint=``, and how many have none.
     """
 
-    def __init__(self, *, is_private: bool = False) -> None:
-        self.is_private, self.has_published = is_private, False
+    def __init__(self) -> None:
+        self.is_private = self.has_published = False
+        self.run_id: int | None = None
+        self.started: str | None = None
+        self.rounds_before = 0
+        self.round_began: float | None = None
+        self.metrics: dict[tuple[str, str], dict[int, float]] = {}
+        self.partitions: dict[int | None, str] = {}
+        self.checkpoints: Counter[bool] = Counter()
+        self.recoveries: Counter[int] = Counter()  # By round.
+        self.largest_uploads: Counter[int] = Counter()  # The same.
         self.traffic, self.rounds, self.undeclared = RunTraffic(), RoundRows(), Undeclared()
         self.seconds: dict[int, float] = defaultdict(float)
         self.spent: Counter[Spent] = Counter()
@@ -88,8 +116,20 @@ class Ledger:
     def round_index(self) -> int:
         return len(self.traffic.rounds) - 1
 
+    @property
+    def messages(self) -> int:
+        return self.spent[Spent.FRAMING] // FRAMING
+
     def start_round(self) -> None:
         self.traffic.rounds.append(Traffic())
+        self.round_began = time.monotonic()
+        self.started = self.started or datetime.now(UTC).isoformat(timespec="seconds")
+
+    def take_over(self, other: "Ledger") -> None:
+        """Go on from another's totals, in place of its own. Users may be holding ``traffic``."""
+        vars(self.traffic).update(vars(other.traffic))
+        kept = {name: getattr(self, name) for name in ("traffic", "is_private", "run_id")}
+        vars(self).update(vars(other), **kept, rounds_before=len(other.traffic.rounds))
 
     def is_first(self, subject: str) -> bool:
         """Whether this is the run's first occasion to speak of a subject."""
@@ -103,6 +143,8 @@ class Ledger:
         if not self.is_private:
             key = node if node in self.clients or len(self.clients) < _MOST_CLIENTS else None
             tallies.append(self.clients.setdefault(key, Traffic()))
+            largest = max(amounts.get("bytes_up", 0), self.largest_uploads[round_index])
+            self.largest_uploads[round_index] = largest
         for tally in tallies:
             for name, amount in amounts.items():
                 setattr(tally, name, getattr(tally, name) + amount)
@@ -114,6 +156,7 @@ class Ledger:
             layer = self.layers[record].setdefault(name, Layer())
             layer.values, layer.step = held.tensor_spec.size, step_of(held)
             layer.treatment = sent.plan.tensors[name].download
+            layer.dtype = dtype_name(held.tensor_spec.dtype)
 
     def note_download(self, record: str, sent: Publication, costs: Mapping[str, int]) -> None:
         for name, cost in costs.items():
@@ -136,8 +179,13 @@ class Ledger:
         if not self.is_private:
             self.rounds.note_reply(round_index, record, upload.fields)
 
+    def note_partition(self, node: int, partition: str | None) -> None:
+        if partition is not None and node in self.clients:
+            self.partitions[node] = printable(partition)
+
     def note_event(self, round_index: int, node: int, kind: str, detail: str = "") -> None:
         self.event_counts[kind] += 1
+        self.recoveries[round_index] += 1
         if len(self.events) < _MOST_EVENTS:
             text = printable(detail[:_LONGEST_DETAIL])
             self.events.append(Event(round_index + 1, node, kind, text))

@@ -5,7 +5,7 @@ A field is ``[treatment, base, part, ...]``, or empty for a tensor that came bac
 
 import enum
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ from fedcomp._wire.fields import Norm
 from fedcomp._wire.integers import read_positions, write_sparse
 
 UNCHANGED: list[Any] = []
+LONGEST_PARTITION = 40
 
 
 class Base(enum.IntEnum):
@@ -40,6 +41,8 @@ class UploadBody(msgspec.Struct, array_like=True):
         Under a max-norm uplink, the norm that would have clipped nothing.
     is_within_norm
         The client's word that its update was within the terms' clipping norm.
+    partition
+        Its ``partition-id``, by which the report names it.
     """
 
     base: bytes | None
@@ -49,6 +52,7 @@ class UploadBody(msgspec.Struct, array_like=True):
     noises: bytes = b""
     needed_norm: Norm | None = None
     is_within_norm: bool = False
+    partition: Annotated[str, msgspec.Meta(max_length=LONGEST_PARTITION)] | None = None
 
 
 class Change(NamedTuple):

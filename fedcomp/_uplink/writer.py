@@ -27,7 +27,7 @@ from fedcomp._wire.shorthand import shorten
 
 from . import choice, clipping, exact, fine, lossy, method
 from .differences import differences
-from .fields import UNCHANGED, Base, UploadBody, noise_code, write_where
+from .fields import LONGEST_PARTITION, UNCHANGED, Base, UploadBody, noise_code, write_where
 from .reader import MOST_EXPANSION
 from .terms import TensorTerms, Terms
 
@@ -36,7 +36,13 @@ _LEAST_SQUEEZED_BITS = 0.005
 
 
 def write_upload(
-    reply: Model, base: Version, terms: Terms, context: EncodeContext, *, is_capped: bool = False
+    reply: Model,
+    base: Version,
+    terms: Terms,
+    context: EncodeContext,
+    *,
+    is_capped: bool = False,
+    partition: object = None,
 ) -> bytes:
     """Write an answer to ``base``. If it ``is_capped``, rates shrink by the context's squeeze."""
     layout = {name: TensorSpec.of(x) for name, x in reply.items()}
@@ -60,6 +66,7 @@ def write_upload(
         bytes(noise_code(writer.noises[name]) for name in own if name in writer.noises),
         float(context.shared_norm.own.norm) if context.shared_norm else None,
         writer.clipped_noise is not None,
+        None if partition is None else str(partition)[:LONGEST_PARTITION],
     )
     return seal(Kind.UPLOAD, body)
 

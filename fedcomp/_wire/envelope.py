@@ -146,6 +146,11 @@ def open_envelope(
     return body
 
 
+def is_of_kind(data: bytes, kind: Kind) -> bool:
+    """Whether a message says that it is. Nothing is verified."""
+    return data[len(START) + 1 : len(START) + 2] == bytes([kind])
+
+
 def _version_of(kind: Kind) -> int:
     return PAYLOAD_VERSION if kind is Kind.TENSORS else PROTOCOL_VERSION
 

@@ -63,7 +63,7 @@ class Federation(Grid):
         self._ids = map(str, itertools.count(1))
         self._lock = threading.RLock()  # The legacy server sends from a thread for each client.
         self.bytes_up = self.bytes_down = 0
-        self._files: set[str] = set()
+        self._files: set[spill.Token] = set()
         weakref.finalize(self, _remove_files, self._files)
         self.contexts = {
             _FIRST_NODE_ID + i: Context(
@@ -103,6 +103,7 @@ class Federation(Grid):
         if node not in self.contexts:
             return node_is_offline(message)
         context = copy_context(self.contexts[node])
+        before = files_of(context)
         try:
             reply = self._app(message, context)
         except Exception as error:
@@ -118,6 +119,7 @@ class Federation(Grid):
             reason = "".join(traceback.format_exception_only(error)).strip()
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
         finally:
+            self._files -= before
             self._files |= files_of(context)
         self.contexts[node] = copy_context(context)
         return reply
@@ -148,6 +150,6 @@ def _bypassed_the_mod(message: Message, error: Exception) -> bool:
     return is_still_packed or (isinstance(error, TypeError) and records.STYPE in str(error))
 
 
-def _remove_files(tokens: set[str]) -> None:
+def _remove_files(tokens: set[spill.Token]) -> None:
     for token in tokens:
         spill.remove(token)

@@ -11,6 +11,7 @@ import hashlib
 import logging
 import os
 import pickle
+import platform
 import secrets
 import sys
 from collections.abc import Callable
@@ -19,10 +20,13 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core import caching, compiler, serialize
+from numba.core import caching, codegen, compiler, serialize
 from numba.core.runtime import rtsys
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# The name and features of a processor whose code nearly every machine of this architecture runs.
+_AVX2 = "+avx,+avx2,+bmi,+bmi2,+lzcnt,+movbe,+popcnt,+sse3,+sse4.1,+sse4.2,+ssse3"
+PORTABLE = ("x86-64", _AVX2) if platform.machine() in ("x86_64", "AMD64") else ("generic", "")
 
 
 class LoopCache(caching.NullCache):  # type: ignore[misc]
@@ -34,12 +38,14 @@ class LoopCache(caching.NullCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba's own cache sets up its whole compiler here, which takes a third of a second.
         rtsys.initialize(context)
-        with contextlib.suppress(Exception):
-            data = self._path(signature, context.codegen()).read_bytes()
-            checksum, saved = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-            if checksum == hashlib.sha256(saved).digest():
-                # This is the user's own file, and Numba has no other format for it.
-                return compiler.CompileResult._rebuild(context, *pickle.loads(saved))  # noqa: SLF001
+        triple, *own = context.codegen().magic_tuple()
+        for processor in [own, PORTABLE] if runs_portable_code() else [own]:
+            with contextlib.suppress(Exception):
+                data = self._path(signature, (triple, *processor)).read_bytes()
+                checksum, saved = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+                if checksum == hashlib.sha256(saved).digest():
+                    # This is the user's own file, and Numba has no other format for it.
+                    return compiler.CompileResult._rebuild(context, *pickle.loads(saved))  # noqa: SLF001
         _say_that_it_compiles()
         return None
 
@@ -48,8 +54,8 @@ class LoopCache(caching.NullCache):  # type: ignore[misc]
             return
         with contextlib.suppress(Exception):
             saved = serialize.dumps(result._reduce())  # noqa: SLF001
-            path = self._path(result.signature.args, result.codegen)
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path = self._path(result.signature.args, result.codegen.magic_tuple())
+            path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
             partial = path.with_suffix(f".{secrets.token_hex(8)}")
             try:
                 partial.write_bytes(hashlib.sha256(saved).digest() + saved)
@@ -57,13 +63,13 @@ class LoopCache(caching.NullCache):  # type: ignore[misc]
             finally:
                 partial.unlink(missing_ok=True)
 
-    def _path(self, signature: Any, codegen: Any) -> Path:
-        variant = str([tuple(signature), codegen.magic_tuple(), numba.config.BOUNDSCHECK])
-        return _folder() / f"{self._name}-{hashlib.sha256(variant.encode()).hexdigest()[:20]}.nbc"
+    def _path(self, signature: Any, target: tuple[str, ...]) -> Path:
+        variant = str([tuple(signature), target, numba.config.BOUNDSCHECK])
+        return folder() / f"{self._name}-{hashlib.sha256(variant.encode()).hexdigest()[:20]}.nbc"
 
 
 @functools.cache
-def _folder() -> Path:
+def folder() -> Path:
     package = Path(__file__).parent
     sources = sorted(path for path in package.rglob("*.py") if path.parent != package / "gpu")
     digest = hashlib.sha256(f"{sys.version} {numba.__version__} {np.__version__}".encode())
@@ -74,7 +80,15 @@ def _folder() -> Path:
 
 
 @functools.cache
+def runs_portable_code() -> bool:
+    """Whether this processor has every feature that :data:`PORTABLE` names."""
+    needed = set(filter(None, PORTABLE[1].split(",")))
+    return needed <= set(codegen.get_host_cpu_features().split(","))
+
+
+@functools.cache
 def _say_that_it_compiles() -> None:
     logging.getLogger("fedcomp").warning(
-        "fedcomp: compiling its kernels, which can take a minute. They are cached for later runs"
+        "fedcomp: compiling its kernels, which can take a minute. They are cached for later runs. "
+        "Where no cache lasts, as in a container, run `fedcomp warm` as you build the image"
     )

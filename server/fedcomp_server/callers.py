@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from flwr.server import LegacyContext, Server
+from flwr.serverapp.strategy import Result
 
 from .traits import STRATEGIES
 
@@ -29,6 +30,13 @@ def strategy_using(grid: object) -> object | None:
         if uses_grid and (found := list(_strategies(top))):
             return found[-1]
     return None
+
+
+def result_so_far() -> Result | None:
+    """Return the Result in which the strategy that this thread is running collects its metrics."""
+    frames = _runners(sys._getframe())  # noqa: SLF001
+    found = (x for frame in frames for x in frame.f_locals.values() if isinstance(x, Result))
+    return next(found, None)
 
 
 def _runners(frame: FrameType | None) -> Iterator[FrameType]:

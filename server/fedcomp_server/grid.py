@@ -1,5 +1,6 @@
 """A Grid that compresses what passes through it."""
 
+import os
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,9 +13,10 @@ from fedcomp._compressors.base import Compressor
 from fedcomp._session.config import Config
 from fedcomp._session.exchange import Exchange, Phase
 from fedcomp._session.loop import ExchangeLoop
+from fedcomp._telemetry.live import OnRound
 
 from . import translate
-from .callers import strategy_using
+from .callers import result_so_far, strategy_using
 from .run import Run
 from .traits import traits_of
 from .transport import GridTransport
@@ -32,6 +34,9 @@ class CompressedGrid(Grid):
         The Grid that the ServerApp was given.
     preset, uplink, downlink, ratio, max_upload_bytes, exact, seed, compress_queries, aggregation
         As for :class:`CompressedStrategy`.
+    state_dir, on_round
+        The same. A Grid cannot tell whether evaluation will follow, so it calls ``on_round`` as
+        soon as a round's training replies are in.
 
     Attributes
     ----------
@@ -54,6 +59,8 @@ class CompressedGrid(Grid):
         seed: int | str | None = None,
         compress_queries: bool | str = False,
         aggregation: str | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        on_round: OnRound | None = None,
     ) -> None:
         config = Config.build(
             preset=preset,
@@ -65,8 +72,11 @@ class CompressedGrid(Grid):
             seed=seed,
             compress_queries=compress_queries,
             aggregation=aggregation,
+            state_dir=state_dir,
+            on_round=on_round,
         )
         self._attach(grid, Run(config), sends_whole_rounds=False)
+        self._run.begin(config.traits)
 
     def _attach(self, grid: Grid, run: Run, *, sends_whole_rounds: bool) -> None:
         """A wrapper that ``sends_whole_rounds`` knows its strategy. Any other must look for it."""
@@ -79,6 +89,7 @@ class CompressedGrid(Grid):
         self._grid, self._run, self.traffic = grid, run, run.ledger.traffic
         self._transport, self._sends_whole_rounds = GridTransport(grid, run), sends_whole_rounds
         self._strategy: object = None
+        run.session.note_run(getattr(getattr(grid, "run", None), "run_id", None))
         self._loop = ExchangeLoop(run.session, self._transport)
         # By the id that the caller knows, which is that of the first attempt.
         self._open: dict[str, Exchange] = {}
@@ -124,11 +135,22 @@ class CompressedGrid(Grid):
                 replace(traits_of(strategy), takes_only_the_mean=False, equal_shapes=False)
             )
             self._strategy = strategy
+        self._follow_metrics()
         instructions = translate.to_instructions(messages, session.config.compress_queries)
         self._before_sending(exchanges := session.open(instructions, is_whole=is_whole))
         self._loop.start(exchanges)
         self._open |= {id_: e for e in exchanges if (id_ := self._transport.ids[e])}
         return exchanges
+
+    def _follow_metrics(self) -> None:
+        """Looking at a frame keeps its variables alive, so a strategy's own Grid looks once."""
+        metrics, ledger = self._run.metrics, self._run.ledger
+        may_be_new = not self._sends_whole_rounds or metrics.is_following(None)
+        if may_be_new and (found := result_so_far()) and not metrics.is_following(found):
+            metrics.follow(found)
+            ledger.rounds_before = len(ledger.traffic.rounds)
+        if self._run.session.config.state_dir:
+            metrics.refresh()
 
     def _before_sending(self, exchanges: Sequence[Exchange]) -> None:
         """A subclass may add to the messages, once their models have been published."""
@@ -139,7 +161,7 @@ class CompressedGrid(Grid):
             self._log_round()
 
     def _log_round(self) -> None:
-        self._run.ledger.log_round()
+        self._run.session.pause()
 
     def set_run(self, run: Any) -> None:
         self._grid.set_run(run)

@@ -7,6 +7,8 @@ from typing import Any
 
 from flwr.server import History
 
+from fedcomp._telemetry.ledger import Ledger
+
 ON_SERVER, ON_CLIENTS, IN_TRAINING = "server evaluation", "client evaluation", "training"
 
 _MOST_SERIES = 1000
@@ -15,9 +17,28 @@ _MOST_SERIES = 1000
 class Metrics:
     """Keeps only numbers. Nothing that metrics hold may end a run."""
 
-    def __init__(self) -> None:
-        # By source and name: the value after each round.
-        self.series: dict[tuple[str, str], dict[int, float]] = {}
+    def __init__(self, ledger: Ledger | None = None) -> None:
+        self._ledger = ledger or Ledger()
+        self._followed: object = None
+
+    @property
+    def series(self) -> dict[tuple[str, str], dict[int, float]]:
+        """By source and name: the value after each round, counted over all starts."""
+        return self._ledger.metrics
+
+    def follow(self, found: object) -> None:
+        """Watch the Result or History that Flower fills as a run goes on."""
+        self.refresh()
+        self._followed = found
+
+    def is_following(self, found: object) -> bool:
+        return self._followed is found
+
+    def refresh(self) -> None:
+        if isinstance(self._followed, History):
+            self.note_history(self._followed)
+        else:
+            self.note_result(self._followed)
 
     def note(self, source: str, server_round: int, metrics: object) -> None:
         for key, value in metrics.items() if isinstance(metrics, Mapping) else ():
@@ -25,7 +46,8 @@ class Metrics:
                 name = source, f"{key}" if i is None else f"{key}[{i}]"
                 has_room = name in self.series or len(self.series) < _MOST_SERIES
                 if has_room and (number := _number(item)) is not None:
-                    self.series.setdefault(name, {})[server_round] = number
+                    points = self.series.setdefault(name, {})
+                    points[self._ledger.rounds_before + server_round] = number
 
     def note_result(self, result: object) -> None:
         """Take what a strategy's ``start`` returned."""

@@ -1,6 +1,7 @@
 """The strategy wrapper."""
 
 import inspect
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from fedcomp._compressors.base import Compressor
 from fedcomp._flower import records
 from fedcomp._session.config import Config
 from fedcomp._session.messages import Task
+from fedcomp._telemetry.live import OnRound
 from fedcomp._traffic import RunTraffic
 
 from . import averaging
@@ -55,11 +57,17 @@ class CompressedStrategy(flower.Strategy):
         For a strategy that reads the replies' arrays itself. ``"mean"`` promises that it uses them
         only through their weighted mean, so that they can bear noise. ``"changes"`` promises the
         same of replies that are changes or gradients rather than weights.
+    state_dir
+        A folder in which the server keeps what it needs to go on after a restart, without a whole
+        download. You save the model itself, as you would without fedcomp.
+    on_round
+        Called after each round with its number and a flat dict of figures. An error in it is
+        logged, and the run goes on.
 
     Attributes
     ----------
     traffic
-        The bytes of the latest run, as :attr:`CompressedGrid.traffic` gives them.
+        The bytes of every ``start`` so far, as :attr:`CompressedGrid.traffic` gives them.
     """
 
     def __new__(cls, inner: object = None, *others: Any, **options: Any) -> Any:
@@ -79,6 +87,8 @@ class CompressedStrategy(flower.Strategy):
         seed: int | str | None = None,
         compress_queries: bool | str = False,
         aggregation: str | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        on_round: OnRound | None = None,
     ) -> None:
         if not isinstance(inner, flower.Strategy | legacy.Strategy):
             raise TypeError(
@@ -101,23 +111,25 @@ class CompressedStrategy(flower.Strategy):
             seed=seed,
             compress_queries=compress_queries,
             aggregation=aggregation,
+            state_dir=state_dir,
+            on_round=on_round,
         )
         self._inner = cast(flower.Strategy, inner)
         self._warned = False
-        self._begin(None)
+        self._run = Run(self._config)
 
     @property
     def traffic(self) -> RunTraffic:
         return self._run.ledger.traffic
 
-    def _begin(self, rounds: int | None) -> None:
-        self._run = Run(self._config.meeting(traits_of(self._inner)), rounds)
-
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> flower.Result:
-        """Run the inner strategy's ``start``, which takes the same arguments."""
+        """Run the inner strategy's ``start``, which takes the same arguments.
+
+        Another call goes on where this one ends.
+        """
         call = inspect.signature(self._inner.start).bind(grid, *args, **kwargs)
         call.apply_defaults()
-        self._begin(call.arguments.get("num_rounds"))
+        self._run.begin(traits_of(self._inner), call.arguments.get("num_rounds"))
         log.info(f"compressing with {self._config}")
         # Flower's own loop can run on this wrapper, which then serves the mean from its sums.
         is_summed = self._run.session.config.traits.takes_only_the_mean
@@ -125,9 +137,9 @@ class CompressedStrategy(flower.Strategy):
         try:
             result = start(_StrategyGrid(grid, self._run), *args, **kwargs)
         finally:
-            self._run.ledger.log_round()
-        self._run.session.finish()
-        self._run.metrics.note_result(result)
+            self._run.session.end_round()
+        self._run.metrics.follow(result)
+        self._run.finish(getattr(result, "arrays", None))
         return result
 
     def configure_train(
@@ -178,8 +190,8 @@ class CompressedStrategy(flower.Strategy):
 class _LegacyStrategy(LegacyMethods, CompressedStrategy):  # type: ignore[misc]
     """What CompressedStrategy gives for a strategy from ``flwr.server.strategy``."""
 
-    def _begin(self, rounds: int | None) -> None:
-        self._restart()
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_batches"}
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> flower.Result:
         raise TypeError("a legacy strategy has no start: pass it to ServerAppComponents")
@@ -187,7 +199,8 @@ class _LegacyStrategy(LegacyMethods, CompressedStrategy):  # type: ignore[misc]
 
 class _StrategyGrid(CompressedGrid):
     """Logs once a round. Flower's strategies always send a batch for evaluation, even an empty
-    one, after the batch for training, so the line waits for that.
+    one, after the batch for training, so the line waits for that. The user's callback waits until
+    the next round begins, so that it comes after ``evaluate_fn``.
     """
 
     def __init__(self, grid: Grid, run: Run) -> None:
@@ -203,4 +216,4 @@ class _StrategyGrid(CompressedGrid):
 
     def _log_round(self) -> None:
         if not self._training:
-            super()._log_round()
+            self._run.ledger.log_round()

@@ -1,11 +1,15 @@
 """A seeded run in which everything goes wrong: python tests/flower/bad_day.py CLIENT_ROUNDS"""
 
+import contextlib
 import copy
 import itertools
 import logging
+import os
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
@@ -42,7 +46,33 @@ SETTINGS = [
     {"aggregation": "mean"},
     {"aggregation": "mean", "preset": "max"},
     {},
+    {"aggregation": "mean", "state_dir": True},
+    {"uplink": "feedback(inner=topk(0.7))", "downlink": "quantize(bits=3)", "state_dir": True},
 ]
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def killed_after(operations):
+    """The server dies in this many more operations on files, and can then do no more."""
+    left = itertools.count(operations, -1)
+
+    def mortal(method):
+        def call(path, *arguments, **named):
+            if (count := next(left)) > 0:
+                return method(path, *arguments, **named)
+            if count == 0 and method.__name__ == "write_bytes":
+                method(path, arguments[0][: len(arguments[0]) // 2])
+            raise Killed
+
+        return call
+
+    names = "touch", "write_bytes", "replace", "unlink"
+    with mock.patch.multiple(Path, **{name: mortal(getattr(Path, name)) for name in names}):
+        yield
 
 
 class Unreliable(Federation):
@@ -79,6 +109,15 @@ def update_of(number, node):
 
 def simulate(client_rounds, options, seed):
     """Check every model that a client sees and every reply, and count what happened."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, FEDCOMP_STATE_DIR=f"{folder}/nodes"),
+    ):
+        own = {"state_dir": Path(folder, "server")} if options.get("state_dir") else {}
+        return _simulate(client_rounds, options | own, seed)
+
+
+def _simulate(client_rounds, options, seed):
     rng, seen, counts = np.random.default_rng(seed), {}, Counter()
 
     def damage(content, change):
@@ -115,7 +154,29 @@ def simulate(client_rounds, options, seed):
     grid, contexts = fedcomp.CompressedGrid(federation, **options), federation.contexts
     model = {"w": normal(30, 40, scale=0.1), "n": np.arange(3)}
     old_states, new_ids = [RecordDict()], itertools.count(1000)
+    checkpoints = []
+
+    def die_while_saving():
+        """Return the Grid of a new run, and one of the last models, which the user had saved."""
+        content = RecordDict({"arrays": records.to_record(model)})
+        at_the_latest = mock.patch.object(federation, "push_messages", side_effect=Killed)
+        with contextlib.suppress(Killed), killed_after(int(rng.integers(50))), at_the_latest:
+            grid.push_messages([Message(content, next(iter(contexts)), "train")])
+        is_damaged = rng.random() < 0.2
+        if is_damaged:
+            harmed = rng.choice(sorted(options["state_dir"].iterdir()))
+            harmed.write_bytes(flip(harmed.read_bytes() or b"0"))
+        for context in contexts.values():
+            context.state, context.run_id = RecordDict(), context.run_id + 1
+        new = fedcomp.CompressedGrid(federation, **options)
+        assert new.traffic.rounds or is_damaged, "a kill left the folder unusable"
+        counts["damaged folder" if is_damaged else "killed while saving"] += 1
+        return new, checkpoints[-rng.integers(1, 4)]
+
     for number in range(client_rounds // COHORT):
+        checkpoints.append(model)
+        if options.get("state_dir") and len(grid.traffic.rounds) > 3 and rng.random() < 0.3:
+            grid, model = die_while_saving()
         faults = {}
         for node in rng.choice(list(contexts), COHORT, replace=False).tolist():
             fault = str(rng.choice(FAULTS)) if rng.random() < 0.35 else None

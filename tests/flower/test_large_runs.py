@@ -78,7 +78,7 @@ def test_a_large_state_is_read_in_place_and_checked(is_damaged, monkeypatch, tmp
     lab, model = Lab(nodes=1), small_model() | {"odd": np.arange(3), "none": np.zeros(0)}
     grid = lab.grid(uplink="feedback(inner=quantize(bits=4))")
     model = exchange(grid, model, [0])[0]
-    (path,) = tmp_path.iterdir()
+    path = spill.Token.parse(lab.federation.contexts[FIRST].state["fedcomp"]["arrays"]).path
     data = bytearray(path.read_bytes())
     assert data.startswith(b"fcst")
     data[-5000] ^= is_damaged

@@ -34,6 +34,7 @@ def test_a_bad_day_gives_no_wrong_model_and_no_stall(options):
     counts = bad_day.simulate(250, options, seed=1)
     assert set(bad_day.FAULTS) <= set(counts)
     assert counts["good replies"] > 150
+    assert (counts["killed while saving"] > 3) == ("state_dir" in options)
 
 
 def halves(updates):

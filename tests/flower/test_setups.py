@@ -46,12 +46,13 @@ def test_a_node_whose_disk_does_not_follow_it_recovers(uplink, state_folder, cap
 
 
 def test_a_test_federation_removes_its_own_files_and_no_others(state_folder):
-    other, lab = spill.write([b"another run's"], None), Lab()
+    spill.write([b"another run's"], other := spill.Token.new())
+    lab = Lab()
     lab.run(small_model(), 2)
     assert len(list(state_folder.iterdir())) == 4
     del lab
     gc.collect()
-    assert [path.stem for path in state_folder.iterdir()] == [other]
+    assert [path.stem for path in state_folder.iterdir()] == [str(other)]
 
 
 def test_the_oldest_state_files_make_room_under_the_cap(state_folder, monkeypatch):
@@ -59,11 +60,12 @@ def test_the_oldest_state_files_make_room_under_the_cap(state_folder, monkeypatc
     (mine := state_folder / "notes.state").write_bytes(bytes(9000))
     tokens = []
     for age in range(5, 0, -1):
-        tokens.append(spill.write([bytes(1000)], None))
+        tokens.append(spill.Token.new())
+        spill.write([bytes(1000)], tokens[-1])
         then = mine.stat().st_mtime - age
         os.utime(state_folder / f"{tokens[-1]}.state", (then, then))
     spill.write([bytes(1000)], tokens[-1])
-    assert {path.stem for path in state_folder.iterdir()} == {*tokens[2:], "notes"}
+    assert {path.stem for path in state_folder.iterdir()} == {*map(str, tokens[2:]), "notes"}
 
 
 @pytest.mark.recovers

@@ -106,4 +106,4 @@ def _codes(energies: Array, size: int, noise: float) -> Array:
     bits = [normal_rounding.bits_for(noise / gain) for gain in gains]
     pays = size * (bits[0] - bits[1]) > _BITS_OF_A_CODE * count
     is_drowned = few.whitened * few.inverses > _DROWNED * count**2
-    return np.maximum(np.minimum(both[int(pays or is_drowned)], _LARGEST_CODE), -_LARGEST_CODE)
+    return np.asarray(both[int(pays or is_drowned)].clip(-_LARGEST_CODE, _LARGEST_CODE))

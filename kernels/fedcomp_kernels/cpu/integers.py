@@ -63,7 +63,8 @@ def cell_ends(
     low: float, high: float, step: float, has_zeros: bool
 ) -> tuple[tuple[int, int], tuple[float, float]]:
     """Return the cells of a range's two ends, and their centres, kept within the range."""
-    return _cell_ends(float(low), float(high), float(step), has_zeros)
+    cells, centres = _cell_ends(float(low), float(high), float(step), has_zeros)
+    return cells, centres
 
 
 def cell_moves(

@@ -1,5 +1,6 @@
 """The methods that Flower's legacy server calls on a compressed strategy."""
 
+import functools
 from typing import Any
 
 from flwr.common import Parameters
@@ -23,13 +24,15 @@ class LegacyMethods(Strategy):
 
     _inner: Any
     _config: Config
+    _run: Run
 
-    def _restart(self) -> None:
-        self._run = Run(self._config.meeting(traits_of(self._inner)))
-        self._batches: dict[Task, LegacyBatch] = {}
+    @functools.cached_property
+    def _batches(self) -> dict[Task, LegacyBatch]:
+        return {}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Any:
-        self._restart()
+        self._batches.clear()
+        self._run.begin(traits_of(self._inner))
         log.info(f"compressing with {self._config}")
         return self._inner.initialize_parameters(client_manager=client_manager)
 
@@ -62,14 +65,14 @@ class LegacyMethods(Strategy):
             server_round=server_round, parameters=parameters, client_manager=client_manager
         )
         if not orders:
-            self._run.ledger.log_round()
+            self._run.session.end_round()
         return self._pack(Task.EVALUATE, orders)
 
     def aggregate_evaluate(self, server_round: int, results: Orders, failures: Failures) -> Any:
         unpacked = self._unpack(Task.EVALUATE, server_round, results, failures)
-        self._run.ledger.log_round()
         judged = self._inner.aggregate_evaluate(server_round, *unpacked)
         self._run.metrics.note_evaluation(ON_CLIENTS, server_round, judged)
+        self._run.session.end_round()
         return judged
 
     def evaluate(self, server_round: int, parameters: Parameters) -> Any:

@@ -19,7 +19,7 @@ def write_report(
     *,
     metrics: Mapping[int, Mapping[str, float]] | None = None,
 ) -> None:
-    """Write what the latest run has moved so far, by round, direction, client and layer.
+    """Write what a run has moved so far, by round, direction, client and layer.
 
     The report also has the steps chosen, the recoveries, and your metrics against the bytes.
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-UP, DOWN, OTHER = "#1f6fb5", "#d9730d", "#2f7d57"
+UP, DOWN, OTHER, LIMIT = "#1f6fb5", "#d9730d", "#2f7d57", "#a8323e"
 # Beyond this, the span of an axis could overflow.
 _LARGEST = 1e300
 
@@ -20,10 +20,12 @@ def chart(
     by_bytes: bool = False,
     of_bytes: bool = False,
     overlay: bool = False,
+    limit: tuple[str, float | None] = ("", None),
 ) -> bytes:
     """Draw a line in each colour, against rounds or else cumulative bytes. None leaves a gap.
 
     An ``overlay`` compares runs, so it is scaled to their range, and to their bytes' logarithm.
+    A ``limit`` is a word of ours, and the level at which to draw it.
     """
     figure = Figure(figsize=(5, 2.7), layout="constrained")
     axes = figure.subplots()
@@ -31,6 +33,10 @@ def chart(
         ys = [math.nan if y is None or abs(y) > _LARGEST else y for _, y in line]
         marker = "." if len(line) <= 120 else ""
         axes.plot([x for x, _ in line], ys, color=colour, marker=marker, linewidth=1.3)
+    if (level := limit[1]) is not None:
+        axes.axhline(level, color=LIMIT, linestyle="--", linewidth=1)
+        place = axes.get_yaxis_transform()
+        axes.text(0.99, level, limit[0], color=LIMIT, transform=place, ha="right", va="bottom")
     if by_bytes and overlay:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
@@ -41,7 +47,7 @@ def chart(
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if not (by_bytes or overlay):
-        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     if of_bytes:
         axes.yaxis.set_major_formatter(EngFormatter(unit="B"))
     axes.set_xlabel("bytes so far, both directions" if by_bytes else "round")

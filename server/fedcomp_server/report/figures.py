@@ -10,8 +10,15 @@ from fedcomp._compressors.entropy import Entropy
 from fedcomp._compressors.parts.normal_rounding import bits_for
 from fedcomp._compressors.sketch import Sketch
 from fedcomp._control.plan import Treatment
+from fedcomp._control.ratio import explain_miss
+from fedcomp._session.config import Config
+from fedcomp._session.server import ServerSession
+from fedcomp._telemetry.advice import HARMFUL_SHARE
+from fedcomp._telemetry.health import Health, health
+from fedcomp._telemetry.ledger import Ledger
 from fedcomp._telemetry.rounds import Steps, TensorRow
 from fedcomp._traffic import Traffic
+from fedcomp._tuning import PRESETS
 from fedcomp._wire.labels import own_name
 from fedcomp_server.metrics import Metrics
 from fedcomp_server.run import Run
@@ -28,6 +35,7 @@ _MEANING = (
 
 
 def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
+    run.metrics.refresh()
     session, ledger, given = run.session, run.ledger, Metrics()
     traffic, steps, rows = ledger.traffic, ledger.rounds.steps, ledger.rounds.rows
     for server_round, metrics in more.items():
@@ -46,6 +54,10 @@ def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
     ]
     return {
         "version": 2,
+        "health": _health(session)._asdict(),
+        "run_id": None if ledger.run_id is None else str(ledger.run_id),
+        "started": ledger.started,
+        "limits": _limits(session.config),
         "settings": str(session.config),
         "is_private": ledger.is_private,
         "total": _traffic(traffic),
@@ -57,6 +69,7 @@ def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
                 "round": i + 1,
                 **_traffic(tally),
                 "server_seconds": ledger.seconds.get(i, 0),
+                "largest_upload": ledger.largest_uploads.get(i),
                 "steps": _steps(steps.get(i, {}), rows.get(i, {})),
                 "tensors": _tensors(rows.get(i, {})),
             }
@@ -64,8 +77,7 @@ def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
         ],
         # Node ids are text, because most readers of JSON would round a 64-bit number.
         "clients": [
-            {"node": "others" if node is None else str(node), **_traffic(tally)}
-            for node, tally in ledger.clients.items()
+            {**_node(ledger, node), **_traffic(tally)} for node, tally in ledger.clients.items()
         ],
         "layers": layers,
         "outside_layers": {
@@ -73,12 +85,34 @@ def gather(run: Run, more: Mapping[int, Mapping[str, float]]) -> Figures:
             for key in ("bytes_up", "bytes_down")
         },
         "recovery_counts": dict(ledger.event_counts),
-        "recoveries": [{**event._asdict(), "node": str(event.node)} for event in ledger.events],
+        "recoveries": [event._asdict() | _node(ledger, event.node) for event in ledger.events],
         "metrics": [
             {"source": source, "name": name, "points": _points(values, spent)}
             for (source, name), values in (given.series | run.metrics.series).items()
         ],
     }
+
+
+def _health(session: ServerSession) -> Health:
+    ratio, traffic = session.config.ratio, session.ledger.traffic
+    missed = bool(ratio and explain_miss(ratio, traffic, is_robust=False))
+    is_harmful = bool(session.remarks.warning)
+    return health(session.ledger, has_harmful_noise=is_harmful, missed_ratio=missed)
+
+
+def _limits(config: Config) -> Figures:
+    preset = PRESETS.get(config.preset) if not (config.ratio or config.uplink) else None
+    return {
+        "noise": preset and preset.reply_noise,
+        "undone_share": HARMFUL_SHARE,
+        "ratio": config.ratio,
+        "largest_upload": config.max_upload_bytes,
+    }
+
+
+def _node(ledger: Ledger, node: int | None) -> Figures:
+    name = "others" if node is None else str(node)
+    return {"node": name, "partition_id": ledger.partitions.get(node)}
 
 
 def _traffic(tally: Traffic) -> Figures:

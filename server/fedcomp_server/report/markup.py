@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fedcomp._formatting import printable
 
-from .charts import DOWN, UP
+from .charts import DOWN, OTHER, UP
 
 _MOST_ROWS = 1000
 _ROWS_SHOWN = 12
@@ -32,6 +32,7 @@ td {{ min-width: 6rem }}
 .n {{ text-align: right; white-space: nowrap; min-width: 0 }}
 summary {{ cursor: pointer; margin: .5rem 0; color: {UP} }}
 .warning {{ background: #fdf1e4; border-left: 4px solid {DOWN}; padding: .5rem .8rem }}
+.healthy {{ background: #e9f5ee; border-left: 4px solid {OTHER}; padding: .5rem .8rem }}
 pre {{ background: #f3f5f8; padding: .7rem; overflow-x: auto }}
 .up {{ color: {UP} }} .down {{ color: {DOWN} }}
 </style>"""

@@ -1,6 +1,7 @@
 """Lays a run's figures out as one page, with no scripts and nothing to fetch."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from fedcomp._formatting import format_bytes
 
@@ -18,9 +19,14 @@ def render(figures: Figures) -> str:
 
 
 def _summary(figures: Figures) -> Iterator[str]:
-    total = figures["total"]
+    total, health = figures["total"], figures["health"]
+    kind = "healthy" if health["is_healthy"] else "warning"
+    yield f'<p class="{kind}"><strong>{markup.text(health["sentence"])}</strong></p>'
     plain = total["plain_up"] + total["plain_down"]
     yield f"<h1>{total['saving']:.1f}x fewer bytes</h1>" if plain else "<h1>Nothing has moved</h1>"
+    if started := figures["started"]:
+        run = f"Run {figures['run_id']}" if figures["run_id"] else "The run"
+        yield markup.paragraph(f"{run}, from {datetime.fromisoformat(started):%d %B %Y, %H:%M} UTC")
     yield markup.paragraph(
         f"fedcomp moved {format_bytes(_moved(total))} in {len(figures['rounds'])} rounds, where "
         f"Flower alone would have moved {format_bytes(plain)}. Against float32, that is "
@@ -52,14 +58,17 @@ def _noise(figures: Figures) -> Iterator[str]:
     if all(row["noise"] is None for row in rows):
         yield markup.paragraph("Replies are not shown when they are private or masked.")
     drawn = []
-    for key, colour, title in ("undone_share", UP, "undone share"), ("gap", DOWN, "gap"):
+    for key, colour, title, word in (
+        ("undone_share", UP, "undone share", "harmful"),
+        ("noise", UP, "noise", "the preset's limit"),
+        ("gap", DOWN, "gap", ""),
+    ):
         worst: dict[int, float] = {}
         for row in rows:
             worst[row["round"]] = max(worst.get(row["round"], 0), row[key] or 0)
         if any(worst.values()):
-            drawn.append(
-                (f"The largest {title} of any tensor", chart({colour: list(worst.items())}))
-            )
+            svg = chart({colour: list(worst.items())}, limit=(word, figures["limits"].get(key)))
+            drawn.append((f"The largest {title} of any tensor", svg))
     yield markup.charts(drawn)
     has_many = len({row["record"] for row in rows}) > 1
     rows.sort(key=lambda row: (-row["round"], -(row["undone_share"] or 0), -row["gap"]))
@@ -112,6 +121,15 @@ def _rounds(figures: Figures) -> Iterator[str]:
         (caption, chart(lines, of_bytes=True)),
         ("Saving in each round", chart({OTHER: [(r["round"], r["saving"]) for r in rounds]})),
     ]
+    for key, colour, title, word in (
+        ("ratio", OTHER, "Ratio against float32 in each round", "asked for"),
+        ("largest_upload", UP, "The largest upload", "the cap"),
+    ):
+        if limit := figures["limits"][key]:
+            line = [(r["round"], r[key]) for r in rounds]
+            drawn.append(
+                (title, chart({colour: line}, of_bytes=key != "ratio", limit=(word, limit)))
+            )
     records = list(dict.fromkeys(steps["record"] for r in rounds for steps in r["steps"]))
     for record in records[: _MOST_CHARTS // 2]:
         own = [(r["round"], s) for r in rounds for s in r["steps"] if s["record"] == record]
@@ -169,7 +187,7 @@ def _clients(figures: Figures) -> Iterator[str]:
     yield "<h2>Clients, dearest first</h2>"
     clients = sorted(figures["clients"], key=_moved, reverse=True)
     yield markup.table(
-        "<>>>", ("Node", "Up", "Down", "Saving"), [(c["node"], *_traffic(c)) for c in clients]
+        "<>>>", ("Node", "Up", "Down", "Saving"), [(_name(c), *_traffic(c)) for c in clients]
     )
 
 
@@ -178,8 +196,12 @@ def _recoveries(figures: Figures) -> Iterator[str]:
     counts = ", ".join(f"{kind}: {count}" for kind, count in figures["recovery_counts"].items())
     yield markup.paragraph(counts or "None: every client answered, and nothing was sent twice.")
     if events := figures["recoveries"]:
-        rows = [(e["round"], e["node"], e["kind"], e["detail"]) for e in events]
-        yield markup.table(">>><", ("Round", "Node", "Event", "Detail"), rows)
+        rows = [(e["round"], _name(e), e["kind"], e["detail"]) for e in events]
+        yield markup.table("><<<", ("Round", "Node", "Event", "Detail"), rows)
+
+
+def _name(row: Figures) -> str:
+    return str(row["node"] if row["partition_id"] is None else f"partition {row['partition_id']}")
 
 
 def _moved(row: Figures) -> int:

@@ -1,6 +1,7 @@
 """The wrapper for a workflow that aggregates with SecAgg+."""
 
 import copy
+import os
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -19,6 +20,7 @@ from fedcomp._secagg.forecast import Forecast
 from fedcomp._secagg.plan import MODULUS_BITS, limb_bits, summable
 from fedcomp._secagg.vectors import combine
 from fedcomp._session.config import Config
+from fedcomp._telemetry.live import OnRound
 from fedcomp._traffic import RunTraffic
 from fedcomp._wire.labels import own_values
 from fedcomp_server.legacy.parameters import to_record
@@ -46,14 +48,14 @@ class CompressedSecAgg:
         A max-norm method with one scale, in place of the preset's. Others cannot be summed.
     downlink
         Any compressor or spec, in place of the preset's.
-    exact, seed
+    exact, seed, state_dir, on_round
         As for :class:`CompressedStrategy`, but an exact tensor is summed to 2^-34. The seed has no
         part in the masks.
 
     Attributes
     ----------
     traffic
-        The bytes of the latest run, as :attr:`CompressedGrid.traffic` gives them. They include
+        The bytes so far, as :attr:`CompressedGrid.traffic` gives them. They include
         SecAgg+'s keys and shares.
     """
 
@@ -66,6 +68,8 @@ class CompressedSecAgg:
         downlink: Compressor | str | None = None,
         exact: Sequence[str] | str | None = None,
         seed: int | str | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        on_round: OnRound | None = None,
     ) -> None:
         if not isinstance(getattr(workflow, "fit_workflow", None), SecAggPlusWorkflow):
             raise TypeError(
@@ -80,6 +84,8 @@ class CompressedSecAgg:
             downlink=downlink,
             exact=exact,
             seed=seed,
+            state_dir=state_dir,
+            on_round=on_round,
         )
         if self._config.preset == "lossless" or self._config.uplink == RAW:
             raise ValueError(
@@ -108,7 +114,9 @@ class CompressedSecAgg:
                 "rounding and selection lengthen clipped updates, which voids the guarantee of "
                 f"{traits.privacy_wrapper}. To compress only the downlink, use a CompressedGrid"
             )
-        self._run, workflow = Run(self._config.meeting(traits)), copy.copy(self._workflow)
+        self._run.begin(traits)
+        self._run.metrics.follow(cast(LegacyContext, context).history)
+        workflow = copy.copy(self._workflow)
         stock = cast(SecAggPlusWorkflow, workflow.fit_workflow)
         forecast = Forecast(self._config.seed, stock.clipping_range, stock.max_weight)
         proxy = SecureGrid(grid, self._run, forecast)
@@ -118,9 +126,8 @@ class CompressedSecAgg:
         try:
             workflow(proxy, context)
         finally:
-            self._run.ledger.log_round()
-        self._run.session.finish()
-        self._run.metrics.note_history(cast(LegacyContext, context).history)
+            self._run.session.end_round()
+        self._run.finish()
 
 
 class _Fit:

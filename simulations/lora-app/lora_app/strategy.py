@@ -18,7 +18,8 @@ class BudgetedFedAvg(FedAvg):
     sends. The Grid that it is given under ``CompressedStrategy`` has the real ``traffic``.
     """
 
-    def __init__(self, per_round: int, rounds: int, rate: float, megabytes: float) -> None:
+    def __init__(self, per_round: int, rounds: range, rate: float, megabytes: float) -> None:
+        """``rounds`` are those that are left, counted from 0."""
         super().__init__(fraction_train=1e-9, min_train_nodes=per_round, fraction_evaluate=0)
         self._rounds, self._rate, self._megabytes = rounds, rate, megabytes
 
@@ -30,6 +31,6 @@ class BudgetedFedAvg(FedAvg):
             logging.getLogger("flwr").info("%.1f MB of %g are used", used, self._megabytes)
             if used > self._megabytes:
                 raise RuntimeError(f"the budget of {self._megabytes:g} MB is spent")
-        progress = (server_round - 1) / self._rounds
+        progress = self._rounds[server_round - 1] / self._rounds.stop
         config["rate"] = self._rate * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
         return super().configure_train(server_round, arrays, config, grid)

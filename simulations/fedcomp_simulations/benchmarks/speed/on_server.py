@@ -71,21 +71,22 @@ def report(count: int) -> Iterator[str]:
         )
         return Message(content, reply_to=message)
 
-    grid, results = _Recording(app), []
+    grid, results, uploads = _Recording(app), [], list[int]()
 
     def run() -> None:
+        strategy = fedcomp.CompressedStrategy(FedAvg(fraction_evaluate=0))
         results.append(strategy.start(grid, to_record(model), _ROUNDS).arrays.object_id)
+        uploads.extend(tally.bytes_up for tally in strategy.traffic.rounds)
 
     logging.disable(logging.WARNING)
     try:
-        strategy = fedcomp.CompressedStrategy(FedAvg(fraction_evaluate=0))
         run()
         grid.replaying = True
         peak = peak_bytes(run)
     finally:
         logging.disable(logging.NOTSET)
     checks.require(results[0] == results[1] != ArrayRecord().object_id, "the replayed run")
-    packed = max(tally.bytes_up for tally in strategy.traffic.rounds)
+    packed = max(uploads)
     yield f"FedAvg over {_REPLIES} replies of a {size / 1e6:.0f} MB model in {_TENSORS} tensors"
     yield row("the largest round's packed replies, in models", "", f"{packed / size:.2f}")
     yield row("peak memory with those, in models", "", f"{peak / size:.2f}")

@@ -19,6 +19,7 @@ from fedcomp._session.config import Config
 from fedcomp.testing import Federation
 from fedcomp.testing._flower_internals import Objects, deflate, inflate
 from fedcomp_kernels import parallel
+from fedcomp_server.run import Run
 
 from . import checks
 from .checks import row
@@ -132,9 +133,9 @@ class _FixedRates(Config):
 
 
 class _AtFixedRates(fedcomp.CompressedStrategy):
-    def _begin(self, rounds: int | None) -> None:
-        self._config = _FixedRates(*(getattr(self._config, f.name) for f in fields(Config)))
-        super()._begin(rounds)
+    def __init__(self, inner: FedAvg) -> None:
+        super().__init__(inner)
+        self._run = Run(_FixedRates(*(getattr(self._config, f.name) for f in fields(Config))))
 
 
 class _Clock:
