@@ -130,6 +130,8 @@ class ControlLimits:
     robust_noise: float = 0.0056
     # The largest step, over a weight's mean magnitude, under a fixed rate: about 1.5 bits a value.
     forced_step: float = 2
+    # A download's error may always be as large as the privacy noise of this many rounds.
+    rounds_of_privacy_noise: float = 4
     # The factor by which a step must be off before it changes. Halving one costs a bit a value.
     step_slack: float = 1.7
     # A published value stays until it is this many moves past its cell, or this many steps.
@@ -172,6 +174,12 @@ class SecAggLimits:
     weight_memory: float = 0.98
     # The noise, over an update's energy, that a grid of 8 bits keeps within.
     noise_of_8_bits: float = 0.05
+    # The range of a mixed total, in its expected standard deviations. A third of it can be used.
+    reach: float = 12
+    # The noise of rounding a mixed vector, over its energy. The rest of the noise goes to folding.
+    rounding_share: float = 0.1
+    # A weight is not mixed if more than this share stands still, in rows and columns that move.
+    still_share: float = 1 / 8
 
 
 FINE, CONTENT, CONTROL = Fine(), ContentLimits(), ControlLimits()

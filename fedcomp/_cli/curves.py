@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--methods",
         nargs="+",
         default=_METHODS,
-        help=f"default: {' '.join(_METHODS)}; or secagg-balanced, secagg-max, an uplink's spec",
+        help=f"default: {' '.join(_METHODS)}; an uplink's spec; or a preset after secagg-, "
+        "clientclip-, serverclip- or secaggclip-",
     )
     add("--seeds", type=int, nargs="+", default=[0], help="default: 0")
     add("--jobs", type=positive, default=os.cpu_count() or 1, help="default: one for each core")
@@ -48,19 +49,19 @@ def run(arguments: argparse.Namespace) -> None:
             workloads.check(name, seed, arguments)
 
     from fedcomp_simulations.benchmarks import curves
-    from fedcomp_simulations.benchmarks.methods import METHODS, SECURE_METHODS, baseline, options
+    from fedcomp_simulations.benchmarks.methods import METHODS, PRIVATE_METHODS, baseline, options
     from fedcomp_simulations.workloads import fashion_data
 
     for method in arguments.methods:
         try:
             Config.build(uplink=(options(method) or {}).get("uplink"))
         except ValueError as error:
-            names = ", ".join([*METHODS, *SECURE_METHODS])
+            names = ", ".join([*METHODS, *PRIVATE_METHODS])
             raise UsageError(
                 f"unknown method {method!r}: choose from {names}, or mend the spec: {error}"
             ) from error
-        if method in SECURE_METHODS and "fedadam" in arguments.workloads:
-            raise UsageError("the SecAgg+ runs use FedAvg, so leave out the fedadam workload")
+        if method in PRIVATE_METHODS and "fedadam" in arguments.workloads:
+            raise UsageError("the private runs use FedAvg, so leave out the fedadam workload")
     runs = [
         curves.Run(name, method, seed, arguments.rounds or SCHEDULES[name].rounds)
         for name in dict.fromkeys(arguments.workloads)

@@ -1,6 +1,7 @@
 """Forecasts the bytes and the transfer time of a whole run, from one client's round."""
 
 import argparse
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 from fedcomp._arrays.tensors import Array
 from fedcomp._control.traits import Aggregation, Clipping, StrategyTraits
 from fedcomp._formatting import format_bytes
+from fedcomp._secagg.plan import limb_bits
 from fedcomp._session.config import Config
-from fedcomp._tuning import PRESETS
+from fedcomp._tuning import PRESETS, SECAGG
 
 from .errors import UsageError, positive
 from .rehearsal import Exchanged, Sample, is_short, must_be_exact, rehearse, sample_of
@@ -24,9 +26,9 @@ _PRIVACY = {
 }
 # A rehearsal has at most this many clients in a round, and this many exchanges.
 _MOST_CLIENTS, _MOST_EXCHANGES = 10, 200
-# Under SecAgg+: each preset's share of a large tensor and largest integer; the bytes of any other
+# Under SecAgg+: how many of a weight's values each preset folds into a sum; the bytes of any other
 # value; and those of keys and shares, for each other client.
-_SUMMED = {"balanced": (1 / 4, 7), "max": (1 / 10, 3)}
+_SUMMED = {"balanced": 3.6, "max": 10}
 _SUMMED_FINELY, _KEYS = 10, 600
 
 
@@ -118,8 +120,9 @@ def _mean_bytes(
 
 
 def _masked_bytes(samples: Sequence[Sample], preset: str, cohort: int, rounds: int) -> float:
-    share, largest = _SUMMED[preset]
-    coarse = share * (2 * cohort * largest).bit_length() / 8 * (rounds + 2) / rounds
+    width = math.log2(2 * SECAGG.reach * math.sqrt(cohort / 6 / SECAGG.rounding_share))
+    first, later = limb_bits(cohort) + cohort.bit_length(), math.ceil(width) / _SUMMED[preset]
+    coarse = (first + (rounds - 1) * later) / rounds / 8
     each = (
         (_SUMMED_FINELY if is_short(x.values) else coarse) * x.values.size * x.weight
         for x in samples

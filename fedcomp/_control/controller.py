@@ -122,6 +122,8 @@ class Controller:
         responses, histories = _responses(self.tensors), self.tensors.values()
         record = _Record.of(histories, conditions.preset.tiny_values)
 
+        privacy_noise = _privacy_noise(histories, conditions.noise_over_norm)
+
         def plan_tensor(name: str, found: TensorHistory) -> TensorPlan:
             reasons = list(self._reasons(name, conditions, responses[name], record))
             plan = TensorPlan(
@@ -129,12 +131,13 @@ class Controller:
                 _first(reasons, conditions.uplink, name, found),
                 found.content,
                 is_first=not found.move,
+                move_energy=found.move.energy if found.move else 0,
                 response=responses[name].at_least and abs(responses[name].mean),
                 owed=found.owed,
             )
             last = self.last_plan.tensors.get(name) if self.last_plan else None
             response = responses[name].at_most
-            plan = levels.with_step(plan, last, found, response, conditions)
+            plan = levels.with_step(plan, last, found, response, conditions, privacy_noise)
             if plan.upload is not Treatment.LOSSY:
                 return plan
             return levels.with_noise(plan, found.move, response, self.clients, conditions)
@@ -186,6 +189,16 @@ def _first(reasons: list[Reason], setting: Setting, name: str, found: TensorHist
     if isinstance(setting, Compressor) and setting.method_for(name, found.values.shape) == RAW:
         return Reason.REQUESTED
     return next((reason for reason in reasons if not reason.yields), Reason.FIXED)
+
+
+def _privacy_noise(histories: Collection[TensorHistory], noise_over_norm: float) -> float:
+    """Return the least energy that privacy noise can have had in the latest move.
+
+    The rest of the move is no longer than the clipping norm, so its value need not be known.
+    """
+    moves = [(found.values.size, found.move.energy) for found in histories if found.move]
+    count, share = sum(size for size, _ in moves), noise_over_norm**2
+    return sum(size * energy for size, energy in moves) * share / (1 + count * share)
 
 
 def _responses(tensors: Mapping[str, TensorHistory]) -> dict[str, Estimate]:

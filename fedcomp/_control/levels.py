@@ -49,8 +49,12 @@ def with_step(
     history: TensorHistory,
     response: float,
     conditions: Conditions,
+    privacy_noise: float,
 ) -> TensorPlan:
-    """Add the step of a lossy download, or the largest of a fine one."""
+    """Add the step of a lossy download, or the largest of a fine one.
+
+    ``privacy_noise`` is the energy that differential privacy adds to each value in a round.
+    """
     preset, setting, content = conditions.preset, conditions.downlink, plan.content
     if not content or plan.download is Treatment.EXACT:
         return plan
@@ -70,6 +74,8 @@ def with_step(
         largest = (CONTROL.forced_step if setting else min(share, 1)) * content.magnitude
         if history.began_at_zero:  # It is only the sum of its moves, and bears an error of one.
             largest = max(largest, math.sqrt(12 * move.usual_signal))
+        # That noise builds up in the model, and a download's error does not.
+        largest = max(largest, math.sqrt(12 * CONTROL.rounds_of_privacy_noise * privacy_noise))
         ideal = _step_for_bits(setting) * move.size if setting else ideal
     held = last.step if last and last.download is Treatment.LOSSY else None
     step = _settled(min(ideal, largest), held)

@@ -86,6 +86,8 @@ class Conditions:
         Whether it goes only into queries, whose values the user has agreed to round.
     is_private
         Whether a privacy wrapper is in force, so that not even the replies' weights may be used.
+    noise_over_norm
+        That wrapper's noise in each value of the move, over the norm that bounds the rest of it.
     is_short_of_bytes
         Whether a fixed ratio leaves little room for the first download.
     has_checkpoint
@@ -105,6 +107,7 @@ class Conditions:
     is_query: bool = False
     is_on_probation: bool = False
     is_private: bool = False
+    noise_over_norm: float = 0
     is_short_of_bytes: bool = False
     has_checkpoint: bool = False
 
@@ -125,6 +128,8 @@ class TensorPlan:
         N / E, as expected of the move that the replies will lead to.
     is_first
         Whether it is rounded before any move has been seen.
+    move_energy
+        The mean square of its latest move.
     response
         As measured so far, if that stands out from chance.
     undone
@@ -141,6 +146,7 @@ class TensorPlan:
     noise: Noise = Noise()  # noqa: RUF009 (a tuple)
     noise_in_move: float = 0
     is_first: bool = False
+    move_energy: float = 0
     response: float = 0
     undone: float = 0
     owed: Array | None = None

@@ -30,6 +30,8 @@ class StrategyTraits:
         None unless the code on the way is all Flower's own. A round must then show it.
     privacy_wrapper
         The name of the class that does the ``clipping``, for errors.
+    noise_over_norm
+        The standard deviation of the noise that it adds to each value, over its clipping norm.
     clients_add_noise
         Whether they do so after clipping, so that their updates are not within the norm.
     has_momentum, is_adaptive
@@ -55,3 +57,4 @@ class StrategyTraits:
     takes_only_the_mean: bool = False
     equal_shapes: bool = False
     secure_sum: bool = False
+    noise_over_norm: float = 0

@@ -1,7 +1,8 @@
 """How every client of a round lays its update out as integers, and the messages that carry it.
 
-A contribution is two vectors. The coarse one has a shared block of each large tensor, on that
-tensor's grid. The fine one has all the rest in fixed point, cut into limbs.
+A contribution is four vectors. The *mixed* one has most weights, and the *marks* say where those
+stood still. The *coarse* one has a shared block of each other weight, on that tensor's grid. The
+*fine* one has all the rest in fixed point, cut into limbs.
 """
 
 import functools
@@ -13,6 +14,7 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
+from fedcomp._arrays import lines
 from fedcomp._arrays.tensors import Array, Shape
 from fedcomp._compressors.base import Compressor, from_spec
 from fedcomp._compressors.feedback import Feedback
@@ -21,11 +23,14 @@ from fedcomp._compressors.summable.maxnorm import MaxNorm, why_not_summable
 from fedcomp._wire.envelope import Kind, seal, unseal
 from fedcomp._wire.fields import Norm, PayloadError, expect, reading
 
+from . import marks
+from .mixing import Mixing, full_columns
+
 MODULUS_BITS = 32
 MOST_COHORT = 2**15 - 1
 _LONGEST_LIMB = 22
 # Marks in place of a norm.
-FINE, KEPT = "fine", "kept"
+FINE, KEPT, MIXED = "fine", "kept", "mixed"
 
 
 def summable(uplink: Compressor) -> MaxNorm:
@@ -54,11 +59,15 @@ class Plan:
     unit
         An update counts as its weight over this, before it is rounded.
     norms
-        For each tensor, its grid's norm, ``FINE``, or ``KEPT`` for one that cannot be summed.
+        For each tensor, its grid's norm, ``FINE``, ``MIXED``, or ``KEPT`` if it cannot be summed.
     is_wide
         No norm has been measured yet, so coarse integers fill a whole limb.
     seed
         For the clients' rounding, in a run that must be repeatable. It has no part in the masks.
+    watched
+        The tensors that have marks.
+    clipping_norm
+        Under differential privacy, the longest that a client's update may be once it is decoded.
     """
 
     uplink: Compressor
@@ -67,8 +76,19 @@ class Plan:
     unit: float
     is_wide: bool
     norms: Sequence[float | str]
-    sizes: Mapping[str, int]
+    shapes: Mapping[str, Shape]
     seed: int | None = None
+    mixing: Mixing | None = None
+    watched: Sequence[str] = ()
+    clipping_norm: float | None = None
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        return {name: math.prod(shape) for name, shape in self.shapes.items()}
+
+    def counted(self, weight: float) -> float:
+        """Return what a weight counts for. Under clipping, the sum has no room for more."""
+        return min(weight, self.unit) if self.clipping_norm else weight
 
     @property
     def method(self) -> MaxNorm:
@@ -96,6 +116,12 @@ class Plan:
     def fine(self) -> list[str]:
         return [name for name, norm in zip(self.sizes, self.norms, strict=True) if norm == FINE]
 
+    @functools.cached_property
+    def mixed(self) -> dict[str, float]:
+        """Each with its scale."""
+        names = (name for name, norm in zip(self.sizes, self.norms, strict=True) if norm == MIXED)
+        return dict(zip(names, self.mixing.scales if self.mixing else (), strict=True))
+
     def block(self, name: str) -> Block:
         """Tensors of one size keep the same positions, so that tied ones stay equal."""
         total = sum(self.sizes[name] for name in self.coarse) or 1
@@ -114,15 +140,24 @@ class Plan:
         return {name: self.block(name).positions(0, self.sizes[name]) for name in self.coarse}
 
     @property
-    def counts(self) -> tuple[int, int]:
-        """The lengths of the two vectors. A tensor that stood still last time sends nothing."""
-        coarse = sum(len(self.positions[name]) for name, norm in self.coarse.items() if norm)
-        return coarse, self.limbs * (len(self.coarse) + sum(self.sizes[n] for n in self.fine))
+    def counts(self) -> tuple[int, ...]:
+        """The lengths of the vectors. A coarse tensor that stood still last time sends nothing."""
+        return (
+            sum(len(self.positions[name]) for name, norm in self.coarse.items() if norm),
+            self.limbs * (len(self.coarse) + sum(self.sizes[name] for name in self.fine)),
+            self.mixing.count if self.mixing else 0,
+            sum(marks.count(self.shapes[name]) for name in self.watched),
+        )
 
     @property
-    def widths(self) -> tuple[int, int]:
-        """The bits that hold any sum of the cohort's integers."""
-        return (2 * self.cohort * self.top).bit_length(), (self.cohort << self.limb).bit_length()
+    def widths(self) -> tuple[int, ...]:
+        """The bits of each that are summed."""
+        return (
+            (2 * self.cohort * self.top).bit_length(),
+            (self.cohort << self.limb).bit_length(),
+            self.mixing.width if self.mixing else 1,
+            marks.WIDTH,
+        )
 
 
 class _PlanBody(msgspec.Struct, array_like=True):
@@ -133,18 +168,23 @@ class _PlanBody(msgspec.Struct, array_like=True):
     cohort: Annotated[int, msgspec.Meta(ge=1, le=MOST_COHORT)]
     unit: Norm
     is_wide: bool
-    norms: list[Norm | Literal["fine", "kept"]]
+    norms: list[Norm | Literal["fine", "kept", "mixed"]]
     seed: int | None
     received: int | None
+    mixing: Mixing | None
+    watched: list[Annotated[int, msgspec.Meta(ge=0)]]
+    clipping_norm: Norm | None
 
 
 class _Masked(msgspec.Struct, array_like=True):
-    vectors: tuple[bytes, bytes, bytes]
+    vectors: tuple[bytes, bytes, bytes, bytes, bytes]
 
 
 def write_plan(plan: Plan, received: int | None) -> bytes:
     terms = str(plan.uplink), plan.round, plan.cohort, float(plan.unit), plan.is_wide
-    return seal(Kind.PLAN, [*terms, list(plan.norms), plan.seed, received])
+    watched = [i for i, name in enumerate(plan.shapes) if name in plan.watched]
+    rest = plan.seed, received, plan.mixing, watched, plan.clipping_norm
+    return seal(Kind.PLAN, [*terms, list(plan.norms), *rest])
 
 
 def read_plan(data: object, shapes: Mapping[str, Shape]) -> tuple[Plan, int | None]:
@@ -153,13 +193,30 @@ def read_plan(data: object, shapes: Mapping[str, Shape]) -> tuple[Plan, int | No
         summable(uplink := from_spec(body.uplink))
     if len(body.norms) != len(shapes) or not body.unit:
         raise PayloadError("the plan does not fit the model")
-    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    terms = body.round, body.cohort, body.unit, body.is_wide, body.norms
-    return Plan(uplink, *terms, sizes, body.seed), body.received
+    terms, names = (body.round, body.cohort, body.unit, body.is_wide, body.norms), list(shapes)
+    with reading("the plan does not fit the model"):
+        watched = [names[i] for i in sorted(set(body.watched))]
+        plan = Plan(uplink, *terms, shapes, body.seed, body.mixing, watched, body.clipping_norm)
+        _check(plan)
+    return plan, body.received
+
+
+def _check(plan: Plan) -> None:
+    if any(lines.is_vector(plan.shapes[name]) or not plan.sizes[name] for name in plan.watched):
+        raise ValueError("only matrices have marks")
+    columns = full_columns(sum(plan.sizes[name] for name in plan.mixed))
+    if plan.mixing and plan.mixing.columns > columns:
+        raise ValueError("it has more sums than values")
+    mixing = plan.mixing
+    is_rotation = not mixing or (
+        mixing.top and mixing.columns == columns and {*mixing.scales} == {1}
+    )
+    if plan.clipping_norm and (plan.coarse or plan.watched or not is_rotation):
+        raise ValueError("it would lengthen a clipped update")
 
 
 def write_masked(vectors: Sequence[Array], plan: Plan) -> bytes:
-    """Keep the low bits of Flower's masked vectors: its weight, and then our two.
+    """Keep the low bits of Flower's masked vectors: its weight, and then our four.
 
     A sum's low bits depend on no others, and the plan's sums need no more.
     """

@@ -49,6 +49,7 @@ def conditions_for(
         is_trained=bool(training),
         is_query=all(x.task is Task.QUERY for x in instructions),
         is_private=bool(traits.privacy_wrapper),
+        noise_over_norm=0 if traits.has_momentum else traits.noise_over_norm,
         is_short_of_bytes=bool(budget and budget.is_tight),
     )
 

@@ -12,11 +12,12 @@ _WORDS = {
     "dropped": "replies that were dropped",
     "uncompressed": "nodes that were served uncompressed",
     "repeated exactly": "messages that had to be repeated exactly",
+    "overflow": "rounds whose secure sum overflowed",
     "error reply": "error replies",
     "no reply": "messages without a reply",
     "sent again": "models that had to be sent again",
 }
-_NEVER_USUAL = "dropped", "uncompressed", "repeated exactly"
+_NEVER_USUAL = "dropped", "uncompressed", "repeated exactly", "overflow"
 
 
 class Health(NamedTuple):

@@ -69,7 +69,12 @@ def traits_of(strategy: object, *, secure_sum: bool = False) -> StrategyTraits:
         takes_only_the_mean=takes_only_the_mean(strategy),
         equal_shapes=_is_flowers_own(inner, _METHODS) and not _first([inner], _TREES),
         secure_sum=secure_sum,
+        noise_over_norm=_noise_over_norm(wrapper) if wrapper in chain else 0,
     )
+
+
+def _noise_over_norm(wrapper: Any) -> float:
+    return float(wrapper.noise_multiplier / wrapper.num_sampled_clients)
 
 
 def wrapped(strategy: object) -> list[object]:

@@ -192,7 +192,7 @@ def edit(change):
         ),
         (
             "down",
-            edit(lambda body: body and body[2][1].__setitem__(2, "homemade")),
+            edit(lambda body: body[2] and body[2][1].__setitem__(2, "homemade")),
             "fedcomp.register",
         ),
     ],

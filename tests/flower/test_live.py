@@ -63,7 +63,7 @@ def test_each_round_is_reported_once_and_an_error_loses_nothing(run, caplog):
     for (_, figures), tally in zip(calls, traffic.rounds, strict=True):
         assert (figures["bytes_up"], figures["saving"]) == (tally.bytes_up, tally.saving)
         assert all(type(x) in (int, float) and math.isfinite(x) for x in figures.values())
-        assert (figures["noise"] > 0) == (run not in (with_secagg, switched_off))
+    assert (calls[-1][1]["noise"] > 0) == (run not in (with_secagg, switched_off))
     assert calls[-1][1]["total_bytes"] == traffic.bytes_up + traffic.bytes_down
     assert caplog.text.count("wandb is down") == 1
 

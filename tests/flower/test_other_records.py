@@ -190,7 +190,7 @@ def test_advice_names_the_largest_cause(tmp_path, caplog):
         return advice_after(*arguments, tmp_path, caplog, **options)
 
     trained = {WEIGHT: normal(400, 400) * np.exp(normal(400, 1, scale=0.4)) / 10}
-    assert "checkpoint=" in advice(Lab(), trained, rounds=2)
+    assert "first downloads" in advice(Lab(), trained, rounds=2)
     assert "framing" in advice(Lab(), {"w": normal(10, 10)})
     assert "exactly: 'head'" in advice(Lab(), trained | {"head": normal(400, 400)}, exact="head")
     assert advice(Lab(), trained, rounds=25) is None

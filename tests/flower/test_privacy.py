@@ -11,9 +11,11 @@ from flwr.serverapp import strategy as flower
 
 import fedcomp
 from fedcomp._flower import records
+from fedcomp._tuning import CONTROL
 from helpers import assert_same_model, drift, normal, small_model
 from lab import FIRST, Lab
 from legacy_lab import LegacyLab, serve
+from thresholds import guards
 
 WEIGHT = "layer.weight"
 
@@ -268,3 +270,29 @@ def test_the_report_tells_no_client_or_layer_from_another(tmp_path):
     assert report["clients"] == report["layers"] == []
     rows = [row for found in report["rounds"] for row in found["tensors"]]
     assert {(row["noise"], row["reply_treatment"]) for row in rows} == {(None, None)}
+
+
+@guards(CONTROL, rounds_of_privacy_noise=0)
+def test_a_download_is_as_coarse_as_the_privacy_noise_makes_harmless():
+    def last_round(multiplier):
+        def train(model, client, call):
+            return {WEIGHT: model[WEIGHT] + normal(200, 250, seed=[client, call], scale=pace)}
+
+        pace, wrapper = (
+            1e-4 if multiplier else 0.005,
+            flower.DifferentialPrivacyClientSideFixedClipping,
+        )
+        lab = Lab(train, mods=[fedcomp.compression_mod, fixedclipping_mod])
+        private = wrapper(
+            flower.FedAvg(fraction_evaluate=0), multiplier, 0.1 if multiplier else 9, 3
+        )
+        lab.run({WEIGHT: normal(200, 250, scale=0.02)}, 8, private)
+        error = np.std(lab.seen[0][-1][WEIGHT] - lab.models[-2][WEIGHT])
+        return lab.strategy.traffic.rounds[-1].bytes_down * 8 / 150_000, error
+
+    (bits, error), (_, error_without_noise) = last_round(0.09), last_round(0)
+    assert bits < 0.9
+    assert error < 3.5 * 0.09 * 0.1 / 3
+    assert error_without_noise < 0.002, (
+        "a move of the same size, but all signal, earns no such step"
+    )

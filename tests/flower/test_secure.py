@@ -5,20 +5,16 @@ import zlib
 import numpy as np
 import pytest
 from flwr.app import Context, Error, Message, RecordDict
-from flwr.client.mod import secaggplus_mod
+from flwr.client.mod import adaptiveclipping_mod, fixedclipping_mod, secaggplus_mod
 from flwr.common import parameters_to_ndarrays
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 import fedcomp
-from fedcomp._compressors.base import RAW
-from fedcomp._control.controller import Controller
-from fedcomp._control.plan import Conditions
-from fedcomp._downlink.publisher import Publisher
+from fedcomp._flower import records
 from fedcomp._secagg import vectors
-from fedcomp._secagg.forecast import Forecast
-from fedcomp._secagg.plan import read_masked, write_masked
+from fedcomp._secagg.mixing import centred
 from fedcomp._wire.envelope import Kind, open_envelope
 from helpers import assert_identical, drift, normal, relative_error, small_model
 from legacy_lab import LegacyLab, as_parameters, numbered
@@ -103,7 +99,7 @@ def test_uploads_are_far_smaller_than_stock_and_unbiased():
     lab, workflow = SecureLab(), fedcomp.CompressedSecAgg(stock())
     ours = lab.serve(workflow, 3, model)["0"] - model["weight"]
     assert np.vdot(ours, theirs) / np.vdot(theirs, theirs) == pytest.approx(1, abs=0.02)
-    assert relative_error(ours, theirs) < 4.2  # Keeping a quarter accounts for 3 of this.
+    assert relative_error(ours, theirs) < 4.2  # It has earned a noise of 3.
     assert plain.federation.bytes_up / 3 / workflow.traffic.rounds[-1].bytes_up > 19
     assert lab.federation.bytes_down < plain.federation.bytes_down / 10
     assert 0.9 < workflow.traffic.bytes_up / lab.federation.bytes_up < 1
@@ -133,16 +129,16 @@ def test_a_dropout_leaves_exactly_the_sum_of_the_others_integers(monkeypatch):
         ),
     )
     monkeypatch.setattr(
-        "fedcomp_server.secagg.workflow.combine",
+        "fedcomp_server.secagg.grid.combine",
         lambda *args: summed.append(args) or combine(*args),
     )
     lab = SecureLab(nodes=4, mods=[at_stage(STAGES[2], drop_out), *MODS])
     lab.serve(fedcomp.CompressedSecAgg(stock()), 2)
     plan, sums, weight, *_ = summed[1]
     survivors = [found for turn, each, found in given if turn == 1 and each != 2]
-    assert (len(survivors), weight, plan.widths[0]) == (3, 1 + 3 + 4, 11)
+    assert (len(survivors), weight, len(plan.mixed)) == (3, 1 + 3 + 4, 1)
     for i, width in enumerate(plan.widths):
-        assert_identical(vectors._centred(sums[i], width), sum(found[i] for found in survivors))
+        assert_identical(centred(sums[i], width), centred(sum(x[i] for x in survivors), width))
 
 
 def test_the_server_gets_only_masked_bits_and_what_stock_shows():
@@ -158,9 +154,9 @@ def test_the_server_gets_only_masked_bits_and_what_stock_shows():
     assert {k: dict(record) for k, record in ours.items()} == {
         k: dict(r) for k, r in theirs.items()
     }
-    ((_, coarse, _),) = open_envelope(masked, Kind.MASKED)
+    ((_, _, _, mixed, _),) = open_envelope(masked, Kind.MASKED)
     # Unmasked, its integers would be nearly all equal.
-    assert len(zlib.compress(coarse, 9)) > len(coarse) == 50_000 * 11 / 8
+    assert len(zlib.compress(mixed, 9)) > len(mixed) > 10_000
 
 
 def test_counters_variances_ties_masks_and_frozen_layers():
@@ -288,55 +284,6 @@ def test_a_positive_matrix_stays_positive_in_the_sum():
     np.testing.assert_allclose(lab.models[-1]["0"], lab.means[-1]["0"], rtol=0.02)
 
 
-def summed(uplink, updates, weights, rounds):
-    """Run the arithmetic alone, with masks that cancel, and return the mean change a round."""
-    forecast, rng = Forecast(None, 8, 1000), np.random.default_rng(0)
-    model = start = {name: normal(*x.shape, seed=77, scale=9) for name, x in updates[0].items()}
-    conditions = Conditions(uplink=uplink and fedcomp.from_spec(uplink), downlink=RAW)
-    asked = Controller().observe(model).plan(conditions)
-    carried = [{} for _ in updates]
-    for turn in range(rounds):
-        forecast.begin(len(updates))
-        plan, totals, hidden = forecast.plan(model, asked), [0, 0], [0, 0]
-        for i, (update, weight) in enumerate(zip(updates, weights, strict=True)):
-            reply = {name: model[name] + x for name, x in update.items()}
-            found = vectors.contribute(plan, reply, model, weight, turn * 9999 + i, carried[i])
-            masks = [rng.integers(2**32, size=len(x)) for x in found]
-            sent = [np.zeros(1, int), *((x + m) % 2**32 for x, m in zip(found, masks, strict=True))]
-            for j, x in enumerate(read_masked(write_masked(sent, plan), plan)[1:]):
-                totals[j], hidden[j] = totals[j] + x.astype(int), hidden[j] + masks[j]
-        sums = [total - mask for total, mask in zip(totals, hidden, strict=True)]
-        model, norms = vectors.combine(
-            plan, sums, sum(weights), Publisher().publish(model, asked, {})
-        )
-        forecast.learn(plan, norms, weights)
-    return {name: (x - start[name]) / rounds for name, x in model.items()}
-
-
-@pytest.mark.parametrize("clients", [2, 9, 1000, 1100])
-def test_no_cohort_overflows_even_when_every_integer_is_at_its_limit(clients):
-    update = {"weight": np.sign(normal(32, 32)), "bias": np.float32([1e5, -1e5, 1e-5])}
-    found = summed("qsgd_max_norm(3, norm=1)", [update] * clients, [1000] * clients, 2)
-    for name in update:
-        np.testing.assert_allclose(found[name], update[name], rtol=1e-5, atol=2e-6)
-
-
-@pytest.mark.parametrize(
-    ("uplink", "error"),
-    [
-        (None, 0.03),
-        ("nuqsgd_max_norm", 0.01),
-        ("qsgd_max_norm_biased", 0.01),
-        ("qsgdbp_all_reduce(2)", 0.03),
-        ("feedback(inner=global_rand_k_max_norm(4, k=256))", 0.01),
-    ],
-)
-def test_summable_methods_give_the_weighted_mean(uplink, error):
-    updates, weights = [{"weight": normal(32, 32, seed=c)} for c in range(4)], [10, 200, 0, 3000]
-    expected = np.average([update["weight"] for update in updates], 0, weights)
-    assert relative_error(summed(uplink, updates, weights, 60)["weight"], expected) < error
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -359,6 +306,9 @@ def test_wrong_wrapping_is_explained():
         SecureLab().serve(finest(), 1, wrap=fedcomp.CompressedStrategy)
     with pytest.raises(ValueError, match=r"wrap the workflow in fedcomp\.CompressedSecAgg"):
         SecureLab(mods=[MODS[0], secaggplus_mod]).serve(stock(), 1, wrap=fedcomp.CompressedStrategy)
+    wrapper = legacy.DifferentialPrivacyServerSideFixedClipping
+    with pytest.raises(ValueError, match="cannot clip updates that SecAgg"):
+        SecureLab().serve(fedcomp.CompressedSecAgg(stock()), 1, wrap=lambda s: wrapper(s, 1, 1, 3))
     with pytest.raises(ValueError, match="voids the guarantee"):
         SecureLab().serve(
             finest(),
@@ -430,3 +380,90 @@ def test_a_strategy_that_takes_noise_for_curvature_gets_less():
         return workflow.traffic.rounds[-1].bytes_up
 
     assert last_upload(legacy.FedAdam) > 1.3 * last_upload(legacy.FedAvg)
+
+
+def clipping(kind, noise=0.0, clients=3):
+    """Return Flower's mod, and a function that wraps a strategy."""
+    if kind == "fixed":
+        wrapper = legacy.DifferentialPrivacyClientSideFixedClipping
+        return fixedclipping_mod, lambda inner: wrapper(inner, noise, 0.5, clients)
+    wrapper = legacy.DifferentialPrivacyClientSideAdaptiveClipping
+    return adaptiveclipping_mod, lambda inner: wrapper(inner, noise, clients, 0.5, 0.5, 0.2, 1e-9)
+
+
+@pytest.mark.parametrize("kind", ["fixed", "adaptive"])
+def test_clipped_sums_give_the_stock_runs_model_in_fewer_bytes(kind):
+    (mod, wrap), model = clipping(kind), {"w": normal(300, 400, scale=0.1), "b": normal(400)}
+    plain, lab = SecureLab(mods=[secaggplus_mod, mod]), SecureLab(mods=[*MODS, mod])
+    theirs = plain.serve(stock(), 5, model, wrap)["0"] - model["w"]
+    ours = lab.serve(fedcomp.CompressedSecAgg(stock()), 5, model, wrap)["0"] - model["w"]
+    assert np.vdot(ours, theirs) / np.vdot(theirs, theirs) == pytest.approx(1, abs=0.01)
+    assert relative_error(ours, theirs) < 0.01
+    assert plain.federation.bytes_up > 4 * lab.federation.bytes_up
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_under_clipping_a_dropout_costs_the_rounds_that_it_costs_stock(stage):
+    mod, wrap = clipping("fixed", clients=4)
+    plain = SecureLab(nodes=4, mods=[at_stage(stage, drop_out), secaggplus_mod, mod])
+    lab = SecureLab(nodes=4, mods=[at_stage(stage, drop_out), *MODS, mod])
+    start = small_model()["layer.weight"]
+    theirs = plain.serve(stock(), 3, wrap=wrap)["0"] - start
+    ours = lab.serve(fedcomp.CompressedSecAgg(stock()), 3, wrap=wrap)["0"] - start
+    assert len(lab.models) == len(plain.models) == 2
+    assert relative_error(ours, theirs) < 0.01
+
+
+def test_under_clipping_nothing_that_clients_are_sent_depends_on_updates_or_weights():
+    """The strategy drops the updates, so only fedcomp could carry news of them."""
+    mod, wrap = clipping("fixed")
+
+    def deaf(inner):
+        moved = lambda r: normal(200, 250, scale=0.1) + normal(200, 250, seed=r, scale=0.01)  # noqa: E731
+        inner.aggregate_fit = lambda r, *_: (as_parameters({"w": moved(r)}), {})
+        return wrap(inner)
+
+    def told(change, weight=None):
+        heard = []
+
+        def listen(message, context, call_next):
+            if plan := message.content.config_records.get("fedcomp.plan"):
+                downloads = records.payloads(message.content).values()
+                heard.append((context.node_id, *plan.values(), *downloads))
+            return call_next(message, context)
+
+        def weigh(message, context, call_next):
+            reply = call_next(message, context)
+            if weight and "fitres.num_examples" in reply.content:
+                reply.content["fitres.num_examples"]["num_examples"] = weight
+            return reply
+
+        lab = SecureLab(lambda m, *_: {"0": change(m["0"])}, mods=[listen, *MODS, weigh, mod])
+        lab.serve(fedcomp.CompressedSecAgg(stock()), 4, {"w": normal(200, 250, scale=0.1)}, deaf)
+        return sorted(heard), lab.seen
+
+    noise = normal(200, 250, seed=77)
+    first, *others = (
+        told(lambda x: x + 1e-5 * noise),
+        told(lambda x: x + noise, weight=7),
+        told(lambda x: x + (noise > 3)),
+    )
+    assert len(first[0]) == 12
+    for plans, seen in others:
+        assert plans == first[0]
+        for ours, theirs in zip(seen[0], first[1][0], strict=True):
+            assert_identical(ours["0"], theirs["0"])
+
+
+def test_a_sum_that_overflows_is_skipped_with_a_warning(caplog):
+    def train(model, client, call):
+        return {
+            "0": model["0"]
+            + normal(200, 250, seed=[client, call], scale=10.0 ** (call // 3 * 2 - 4))
+        }
+
+    lab, workflow = SecureLab(train), fedcomp.CompressedSecAgg(stock())
+    lab.serve(workflow, 4, {"w": normal(200, 250)})
+    np.testing.assert_allclose(lab.models[2]["0"], lab.models[1]["0"], rtol=1e-6)
+    assert np.std(lab.models[3]["0"] - lab.models[2]["0"]) > 0.005
+    assert caplog.text.count("did not fit its secure sum") == 1

@@ -167,14 +167,14 @@ def test_a_client_without_the_mod_is_served_plain_with_one_warning(caplog):
     assert caplog.text.count("lacks the mod") == 1
 
 
-def test_the_inner_strategy_shows_through_and_a_second_run_starts_afresh():
+def test_the_inner_strategy_shows_through_and_a_second_start_goes_on():
     lab, strategy = Lab(), fedcomp.CompressedStrategy(flower.FedAvg(fraction_train=0.7))
     assert strategy.fraction_train == 0.7
-    for _ in range(2):
+    for rounds in 2, 4:
         strategy.start(
             grid=lab.federation, initial_arrays=records.to_record(small_model()), num_rounds=2
         )
-        assert len(strategy.traffic.rounds) == 2
+        assert len(strategy.traffic.rounds) == rounds
 
 
 def test_being_wrapped_by_another_strategy_is_reported(caplog):

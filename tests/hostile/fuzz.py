@@ -1,7 +1,6 @@
 """Feeds bytes to each reader, with the checksum mended. scripts/fuzz runs it under libFuzzer."""
 
 import contextlib
-import math
 import random
 import sys
 import warnings
@@ -82,10 +81,12 @@ TERMS = [
     for uplink in UPLINKS
 ]
 ROOM = 2**16
-SHAPES = {"w": (9, 17), "running_var": (20,), "n": (3,)}
-SIZES = {name: math.prod(shape) for name, shape in SHAPES.items()}
+SHAPES = {"w": (9, 17), "running_var": (20,), "n": (3,), "v": (20, 10)}
 PLAN = plan.Plan(
-    fedcomp.from_spec("max_norm(3, k=50)"), 2, 5, 9, False, [0.5, "fine", "kept"], SIZES
+    *(fedcomp.from_spec("max_norm(3, k=50)"), 2, 5, 9, False, [0.5, "fine", "kept", "mixed"]),
+    SHAPES,
+    mixing=plan.Mixing(7, [0.1], 2, 0.5, 7),
+    watched=["w", "v"],
 )
 
 

@@ -238,6 +238,7 @@ def test_an_installed_compressor_is_found_by_its_entry_point(command, monkeypatc
     [
         ("pytorch-app", {"num-server-rounds": 2}),
         ("secagg-app", {"num-server-rounds": 3}),
+        ("secagg-app", {"num-server-rounds": 8, "clipping": "adaptive"}),
         ("traffic-app", {"megabytes": 1, "rounds": 2}),
     ],
 )

@@ -1,6 +1,7 @@
 """The Grid that Flower's SecAgg+ workflow talks to when its vectors are compressed."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from flwr.app import ConfigRecord, Error, Message, MessageType
@@ -10,7 +11,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 from flwr.serverapp import Grid
 
 from fedcomp import _log as log
-from fedcomp._arrays.tensors import TensorSpec, npy_bytes
+from fedcomp._arrays.tensors import Array, TensorSpec, npy_bytes
 from fedcomp._downlink.publication import Publication
 from fedcomp._flower import records
 from fedcomp._flower.secagg import (
@@ -23,8 +24,9 @@ from fedcomp._flower.secagg import (
     weight_in,
 )
 from fedcomp._formatting import printable
-from fedcomp._secagg.forecast import Forecast
+from fedcomp._secagg.layouts import Cohort, Layouts
 from fedcomp._secagg.plan import Plan, read_masked, write_plan
+from fedcomp._secagg.vectors import combine
 from fedcomp._session.exchange import Exchange
 from fedcomp._session.nodes import Nodes
 from fedcomp._wire.envelope import PROTOCOL_VERSION, packed_length
@@ -38,14 +40,15 @@ class SecureGrid(CompressedGrid):
     """Sends the model as any CompressedGrid does, and widens masked replies for the workflow.
 
     ``plan`` and ``publication`` are those of the latest round whose vectors were collected.
+    Set ``cohort`` before each round.
     """
 
     plan: Plan
     publication: Publication
 
-    def __init__(self, grid: Grid, run: Run, forecast: Forecast) -> None:
+    def __init__(self, grid: Grid, run: Run, layouts: Layouts) -> None:
         self._attach(grid, run, sends_whole_rounds=True)
-        self._forecast, self._nodes = forecast, Nodes()
+        self._layouts, self._nodes, self.cohort = layouts, Nodes(), Cohort(0, ())
         self._is_on = run.session.config.preset != "off"
 
     def send_and_receive(
@@ -82,10 +85,32 @@ class SecureGrid(CompressedGrid):
         self._count("plain_up", replies, asked)
         return [*replies, *errors]
 
-    def note_summed(self, nodes: Iterable[int]) -> None:
-        """Record that these nodes' contributions are in the latest sum."""
-        for node in nodes:
-            self._nodes.seen(node).received[PLAN_KEY] = self.plan.round
+    def mean_of(self, sums: Sequence[Array], weights: Mapping[int, int]) -> dict[str, Array]:
+        """Return the mean model, from the latest sum and the weight of each node that is in it."""
+        plan, ledger = self.plan, self._run.ledger
+        total = combine(plan, sums, sum(map(plan.counted, weights.values())), self.publication)
+        self._layouts.learn(self.publication, plan, total, weights)
+        for node in weights:
+            self._nodes.seen(node).received[PLAN_KEY] = plan.round
+        if total.has_wrapped:
+            ledger.note_event(ledger.round_index, 0, "overflow")
+            log.warn(
+                "the clients' mean update was several times as large as the last, and did not fit "
+                "its secure sum. The weights skip this round, and later sums are wider"
+            )
+        if plan.clipping_norm:
+            self._remark_on_weights(set(weights.values()))
+        return total.model
+
+    def _remark_on_weights(self, weights: set[int]) -> None:
+        unit, ledger = self.plan.unit, self._run.ledger
+        if len(weights) > 1 and max(weights) > unit and ledger.is_first("max_weight"):
+            log.warn(f"num_examples above the workflow's max_weight count as {unit:g}")
+        elif len(weights) == 1 and unit > 1 and ledger.is_first("equal weights"):
+            log.info(
+                "the clients have equal weights. If they always do, give SecAggPlusWorkflow "
+                f"max_weight=1, which saves {math.log2(unit):.0f} bits on each uploaded value"
+            )
 
     def _collect(self, messages: list[Message], timeout: float | None) -> list[Message]:
         replies, ledger = self._exchange(messages, timeout), self._run.ledger
@@ -108,7 +133,8 @@ class SecureGrid(CompressedGrid):
         self.publication = (
             exchanges[0].broadcasts[records.LEGACY_KEYS[MessageType.TRAIN]].publication
         )
-        self.plan = self._forecast.plan(self.publication.exact, self.publication.plan)
+        nodes = [message.metadata.dst_node_id for message in messages]
+        self.plan = self._layouts.plan(self.publication, self.cohort._replace(nodes=nodes))
         for message in messages:
             received = self._nodes.seen(message.metadata.dst_node_id).received.get(PLAN_KEY)
             message.content[PLAN_KEY] = ConfigRecord({PLAN_KEY: write_plan(self.plan, received)})

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
-from flwr.app import Context
+from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import ClientManager, LegacyContext
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
@@ -14,15 +14,15 @@ from flwr.serverapp import Grid
 
 from fedcomp import _log as log
 from fedcomp._compressors.base import RAW, Compressor
-from fedcomp._control.traits import StrategyTraits
+from fedcomp._control.traits import Clipping, StrategyTraits
 from fedcomp._flower import records
-from fedcomp._secagg.forecast import Forecast
+from fedcomp._secagg.layouts import Cohort, Layouts
 from fedcomp._secagg.plan import MODULUS_BITS, limb_bits, summable
-from fedcomp._secagg.vectors import combine
 from fedcomp._session.config import Config
 from fedcomp._telemetry.live import OnRound
 from fedcomp._traffic import RunTraffic
 from fedcomp._wire.labels import own_values
+from fedcomp_server import privacy
 from fedcomp_server.legacy.parameters import to_record
 from fedcomp_server.legacy.transport import Failures, Orders
 from fedcomp_server.run import Run
@@ -36,7 +36,8 @@ class CompressedSecAgg:
     """Runs a SecAgg+ workflow with small masked uploads and compressed downloads.
 
     Flower's own code does all the masking. Clients need :func:`compression_mod`, and
-    :func:`secure_mod` in place of ``secaggplus_mod``. The strategy is not wrapped.
+    :func:`secure_mod` in place of ``secaggplus_mod``. The strategy is not wrapped, but it may
+    have one of Flower's wrappers for client-side clipping.
 
     Parameters
     ----------
@@ -110,18 +111,16 @@ class CompressedSecAgg:
         if any(isinstance(layer, CompressedStrategy) for layer in held_strategies(strategy)):
             raise ValueError("CompressedSecAgg does the compressing: leave the strategy bare")
         if traits.privacy_wrapper and self._config.preset != "off":
-            raise ValueError(
-                "rounding and selection lengthen clipped updates, which voids the guarantee of "
-                f"{traits.privacy_wrapper}. To compress only the downlink, use a CompressedGrid"
-            )
+            _refuse_unless_bounded(traits, self._config)
         self._run.begin(traits)
         self._run.metrics.follow(cast(LegacyContext, context).history)
         workflow = copy.copy(self._workflow)
         stock = cast(SecAggPlusWorkflow, workflow.fit_workflow)
-        forecast = Forecast(self._config.seed, stock.clipping_range, stock.max_weight)
-        proxy = SecureGrid(grid, self._run, forecast)
+        done = self._run.ledger.rounds_before
+        layouts = Layouts(self._config.seed, stock.clipping_range, stock.max_weight, done)
+        proxy = SecureGrid(grid, self._run, layouts)
         if self._config.preset != "off":
-            workflow.fit_workflow = _Fit(stock, proxy, forecast)
+            workflow.fit_workflow = _Fit(stock, proxy, clips=bool(traits.privacy_wrapper))
         log.info(f"compressing SecAgg+ with {self._config}")
         try:
             workflow(proxy, context)
@@ -130,11 +129,29 @@ class CompressedSecAgg:
         self._run.finish()
 
 
+def _refuse_unless_bounded(traits: StrategyTraits, config: Config) -> None:
+    wrapper = traits.privacy_wrapper
+    if traits.clipping is Clipping.SERVER:
+        raise ValueError(
+            f"{wrapper} cannot clip updates that SecAgg+ hides. Use Flower's client-side clipping"
+        )
+    if traits.clients_add_noise:
+        raise ValueError(
+            f"under {wrapper}, clients add noise after they clip, so rounding cannot be kept "
+            "within the norm. To compress only the downlink, use a CompressedGrid"
+        )
+    if config.uplink:
+        raise ValueError(
+            f"uplink={config.uplink} would lengthen clipped updates, which voids the guarantee of "
+            f"{wrapper}. Leave the uplink to the preset"
+        )
+
+
 class _Fit:
     """A fit workflow that runs Flower's, and stands in for the strategy while it does."""
 
-    def __init__(self, stock: SecAggPlusWorkflow, grid: SecureGrid, forecast: Forecast) -> None:
-        self._flower, self._grid, self._forecast = copy.copy(stock), grid, forecast
+    def __init__(self, stock: SecAggPlusWorkflow, grid: SecureGrid, *, clips: bool) -> None:
+        self._flower, self._grid, self._clips = copy.copy(stock), grid, clips
 
     def __call__(self, grid: Grid, context: Context) -> None:
         inner = cast(LegacyContext, copy.copy(context))
@@ -150,7 +167,11 @@ class _Fit:
         model = records.to_arrays(to_record(orders[0][1].parameters))
         if model is None or any(ins.parameters != orders[0][1].parameters for _, ins in orders):
             raise ValueError("CompressedSecAgg needs one model of numeric arrays for all clients")
-        self._forecast.begin(len(orders))
+        configs = (RecordDict({"config": ConfigRecord({**ins.config})}) for _, ins in orders)
+        norms = set(map(privacy.clipping_norm, configs)) if self._clips else {None}
+        if self._clips and (len(norms) > 1 or None in norms):
+            raise ValueError("CompressedSecAgg needs one clipping norm in every client's config")
+        self._grid.cohort = Cohort(len(orders), (), norms.pop())
         # With a step and a largest weight of 1, Flower's quantiser passes integers unchanged.
         self._flower.quantization_range = 1 << limb_bits(len(orders))
         self._flower.clipping_range = self._flower.quantization_range / 2
@@ -159,12 +180,9 @@ class _Fit:
 
     def aggregate_fit(self, server_round: int, results: Orders, failures: Failures) -> Any:
         """Each result holds Flower's mean of the integers, and must get the mean model."""
-        plan, means = self._grid.plan, parameters_to_ndarrays(results[0][1].parameters)
+        means = parameters_to_ndarrays(results[0][1].parameters)
         sums = [np.rint(len(results) * mean).astype(np.int64) for mean in means]
-        weights = [result.num_examples for _, result in results]
-        model, norms = combine(plan, sums, sum(weights), self._grid.publication)
-        self._forecast.learn(plan, norms, weights)
-        self._grid.note_summed(proxy.node_id for proxy, _ in results)
+        model = self._grid.mean_of(sums, {proxy.node_id: x.num_examples for proxy, x in results})
         parameters = ndarrays_to_parameters([own_values(*item) for item in model.items()])
         for _, result in results:
             result.parameters = parameters

@@ -16,7 +16,7 @@ import numpy as np
 from fedcomp._output import replacing
 from fedcomp_simulations.workloads import catalog
 
-from . import experiment, methods, nncodec, report, secure_experiment
+from . import experiment, methods, nncodec, private_experiment, report
 from .experiment import Outcome
 
 
@@ -59,8 +59,9 @@ def _train(run: Run, folder: Path, options: Mapping[str, Any]) -> Run:
     logging.getLogger("flwr").addFilter(experiment.is_worth_showing)
     nncodec.forget()
     workload = catalog.build(run.workload, run.seed, **options)
-    if run.method in methods.SECURE_METHODS:
-        outcome = secure_experiment.run(workload, methods.options(run.method))
+    if run.method in methods.PRIVATE_METHODS:
+        privacy = methods.baseline(run.method)
+        outcome = private_experiment.run(workload, privacy, methods.options(run.method))
     else:
         outcome = experiment.run(workload, methods.options(run.method), lambda: None)
     with replacing(run.path(folder)) as partial:

@@ -6,7 +6,9 @@ import fedcomp
 
 from . import nncodec, published  # noqa: F401 (importing these registers their compressors)
 
-PLAIN, SECAGG = "plain", "secagg"
+PLAIN = "plain"
+# Secure aggregation, clipping on the clients or on the server, and the first two together.
+PRIVACY = "secagg", "clientclip", "serverclip", "secaggclip"
 # SparseLoCo sends 64 of each 4,096 values, with 2 bits each.
 _TWO_BITS = "quantize(bits=2, group=64, levels=[-1, -0.55, 0.55, 1], rounding=nearest)"
 _SPARSE_LOCO = f"chunked_topk({1 - 64 / 4096}, values={_TWO_BITS})"
@@ -32,19 +34,18 @@ METHODS: dict[str, dict[str, Any] | None] = {
     "sparseloco": {"uplink": f"decayed_feedback(inner={_SPARSE_LOCO})", "downlink": _SPARSE_LOCO},
     "nncodec": _both_ways("nncodec", feedback=True),
 }
-# For CompressedSecAgg.
-SECURE_METHODS: dict[str, dict[str, Any] | None] = {
-    SECAGG: None,
-    "secagg-balanced": {"preset": "balanced"},
-    "secagg-max": {"preset": "max"},
+PRIVATE_METHODS: dict[str, dict[str, Any] | None] = dict.fromkeys(PRIVACY) | {
+    f"{privacy}-{preset}": {"preset": preset}
+    for privacy in PRIVACY
+    for preset in ("balanced", "max")
 }
 
 
 def options(method: str) -> dict[str, Any] | None:
     """Any other name is the spec of an uplink, beside the default downlink."""
-    named = METHODS | SECURE_METHODS
+    named = METHODS | PRIVATE_METHODS
     return named[method] if method in named else {"uplink": fedcomp.from_spec(method)}
 
 
 def baseline(method: str) -> str:
-    return SECAGG if method in SECURE_METHODS else PLAIN
+    return method.partition("-")[0] if method in PRIVATE_METHODS else PLAIN

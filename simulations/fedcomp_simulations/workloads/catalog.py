@@ -9,6 +9,7 @@ SCHEDULES = {
     "digits": Schedule(clients=10, per_round=10, rounds=60),
     "silo": Schedule(clients=10, per_round=10, rounds=100),
     "device": Schedule(clients=100, per_round=10, rounds=200),
+    "perceptron": Schedule(clients=10, per_round=10, rounds=100),
     "text": Schedule(clients=10, per_round=10, rounds=100),
     "pair": Schedule(clients=2, per_round=2, rounds=100),
     "fedadam": Schedule(clients=10, per_round=10, rounds=100, server_adam=True),
@@ -65,4 +66,6 @@ def build(
         from .finetune import FineTune
 
         return FineTune(images, schedule, seed, device)
+    if name == "perceptron":
+        return fashion.Perceptron(images, schedule, seed, device)
     return fashion.Fashion(images, schedule, seed, device)

@@ -1,4 +1,4 @@
-"""A small CNN on Fashion-MNIST."""
+"""A small CNN and a perceptron on Fashion-MNIST."""
 
 from collections import OrderedDict
 
@@ -66,3 +66,10 @@ class Fashion(TorchWorkload):
     def _logits(self, images: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self._network((images[:, None] - _PIXEL_MEAN) / _PIXEL_SPREAD)
         return logits
+
+
+class Perceptron(Fashion):
+    """One hidden layer of 1,280 units: a million parameters that are quick to train."""
+
+    def _new_network(self) -> nn.Module:
+        return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 1280), nn.ReLU(), nn.Linear(1280, 10))

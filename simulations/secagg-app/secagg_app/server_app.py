@@ -6,7 +6,12 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.common import ndarrays_to_parameters
 from flwr.server import LegacyContext, ServerConfig
-from flwr.server.strategy import FedAvg
+from flwr.server.strategy import (
+    DifferentialPrivacyClientSideAdaptiveClipping,
+    DifferentialPrivacyClientSideFixedClipping,
+    FedAvg,
+    Strategy,
+)
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import Grid, ServerApp
 
@@ -16,10 +21,20 @@ from secagg_app import task
 app = ServerApp()
 
 
+def _private(strategy: Strategy, context: Context) -> Strategy:
+    config, clients = context.run_config, int(context.run_config["num-clients"])
+    noise, norm = float(config["noise-multiplier"]), float(config["clipping-norm"])
+    if config["clipping"] == "fixed":
+        return DifferentialPrivacyClientSideFixedClipping(strategy, noise, norm, clients)
+    if config["clipping"] == "adaptive":
+        return DifferentialPrivacyClientSideAdaptiveClipping(strategy, noise, clients, norm)
+    raise ValueError(f'clipping is "", "fixed" or "adaptive", not {config["clipping"]!r}')
+
+
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config, digits = context.run_config, task.digits(context)
-    strategy = FedAvg(
+    strategy: Strategy = FedAvg(
         min_fit_clients=digits.schedule.clients,
         min_available_clients=digits.schedule.clients,
         fraction_evaluate=0,
@@ -32,6 +47,9 @@ def main(grid: Grid, context: Context) -> None:
         ),
     )
     secagg = SecAggPlusWorkflow(num_shares=1.0, reconstruction_threshold=0.6)
+    if config["clipping"]:
+        strategy = _private(strategy, context)
+        secagg.max_weight = 1  # The noise is sized for clients that count alike.
     workflow = CompressedSecAgg(DefaultWorkflow(fit_workflow=secagg), preset=str(config["preset"]))
     legacy = LegacyContext(context, ServerConfig(digits.schedule.rounds), strategy)
     workflow(grid, legacy)

@@ -14,7 +14,8 @@ from flwr.serverapp.strategy import FedAvg
 import fedcomp
 
 ROUNDS, SHAPE = 8, (1500, 1500)
-client, server = ClientApp(mods=[fedcomp.compression_mod]), ServerApp()
+client = ClientApp(mods=[fedcomp.compression_mod])
+server = ServerApp()
 
 
 def normal(*seed):
