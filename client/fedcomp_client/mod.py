@@ -8,6 +8,7 @@ from flwr.app import Context, Message
 
 from fedcomp._downlink.checkpoints import Checkpoint
 from fedcomp._flower import records
+from fedcomp._flower.supervision import supervisor
 from fedcomp._session.client import ClientSession, Missed, Refusal, Resumed
 from fedcomp._session.messages import Task
 from fedcomp._spec import options
@@ -48,6 +49,7 @@ def compression_mod_with(
         load = functools.partial(checkpoint, context)
         return _handle(message, context, call_next, Checkpoint(load))
 
+    supervisor().note_mod(mod)
     return mod
 
 

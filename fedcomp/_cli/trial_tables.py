@@ -1,13 +1,16 @@
-"""What ``fedcomp try`` found, as rows for a terminal, a page or a file."""
+"""What ``fedcomp try`` found, as words and rows for a terminal, a page or a file."""
 
 import csv
 import io
 import json
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from fedcomp._formatting import format_bytes, printable
+from fedcomp.testing._paired import Tolerance
+from fedcomp.testing._verdicts import Verdict
 
 from .text import duration, print_table, rounded
 
@@ -15,7 +18,11 @@ Figures: TypeAlias = Mapping[str, Any]
 Rows: TypeAlias = list[tuple[str, ...]]
 
 _MOST_METRICS = 8
-_VERDICTS = {True: "within the seeds' noise", False: "beyond the seeds' noise", None: ""}
+_OUTCOMES = {"within": "within", "beyond": "beyond", "unclear": "may be beyond"}
+_PROMISES = {
+    "mean": "your code uses the replies' arrays only through their weighted mean",
+    "changes": "the replies are changes or gradients, used only through their weighted mean",
+}
 
 
 def title(figures: Figures) -> str:
@@ -23,13 +30,54 @@ def title(figures: Figures) -> str:
     return f"{figures['app']}: {figures['nodes']} nodes, {rounds} rounds, seeds {seeds}"
 
 
+def best(figures: Figures) -> Figures | None:
+    rows = *figures["methods"], *figures["refused"]
+    return next((row for row in rows if row["method"] == figures["best"]), None)
+
+
+def verdict(figures: Figures) -> Iterator[str]:
+    """Yield the verdict on the best method, and then what else its user should know."""
+    if not (row := best(figures)):
+        yield "Only the plain app was run."
+        return
+    word = row["verdict"].capitalize()
+    yield f"{word}: {row['method']}. {row['reason'][0].upper()}{row['reason'][1:]}."
+    if declared := (row.get("options") or {}).get("aggregation"):
+        yield (
+            f'With aggregation="{declared}" you promise that {_PROMISES[declared]}. These runs '
+            "cannot check that. Leave it out if you filter, clip, compare or vote on replies."
+        )
+    if longer := row.get("longer_run"):
+        text = f"First downloads were {longer['first_download_share']:.0%} of this run's bytes."
+        if longer["saving"]:
+            text += f" One of {longer['rounds']} rounds would save about {longer['saving']:.0f}x."
+        yield text
+
+
+def lines_to_paste(figures: Figures) -> list[str]:
+    """There are none for a method that should not be used."""
+    if not (row := best(figures)) or row["verdict"] not in (Verdict.USE, Verdict.INCONCLUSIVE):
+        return []
+    options = "".join(f", {key}={_literal(value)}" for key, value in row["options"].items())
+    wrapper, own = row["wrapper"], figures["runs"][0]["mods"]
+    name = {"CompressedGrid": "grid", "CompressedSecAgg": "workflow"}.get(wrapper, "strategy")
+    mods = ["fedcomp.compression_mod", *["fedcomp.secure_mod"] * (name == "workflow"), *own]
+    removal = "; remove secaggplus_mod" * (name == "workflow")
+    return [
+        "import fedcomp",
+        f"{name} = fedcomp.{wrapper}({name}{options})  # in the ServerApp",
+        f"mods = [{', '.join(mods)}]  # for ClientApp(..., mods=mods){removal}",
+    ]
+
+
 def traffic_rows(figures: Figures) -> Rows:
     link = f"A round at {rounded(figures['bits_per_second'] / 1e6)} Mbit/s"
-    return [("Method", "Up", "Down", "Saving", "Added to a round", link)] + [
+    return [("Method", "Verdict", "Saving", "Up", "Down", "Added to a round", link)] + [
         (
             row["method"],
-            *(format_bytes(row[key]) for key in ("bytes_up", "bytes_down")),
+            row["verdict"] or "",
             f"{row['saving']:.1f}x",
+            *(format_bytes(row[key]) for key in ("bytes_up", "bytes_down")),
             duration(row["added_seconds"]) if row["options"] else "",
             duration(row["round_seconds"]),
         )
@@ -38,73 +86,57 @@ def traffic_rows(figures: Figures) -> Rows:
 
 
 def metric_names(figures: Figures) -> list[str]:
-    return list(dict.fromkeys(name for row in figures["methods"] for name in row["metrics"]))
+    return list(figures["methods"][0]["metrics"])
 
 
 def metric_rows(figures: Figures, name: str) -> Rows:
-    rows: Rows = [(name, "Last round", "Spread", "Change", "")]
+    rows: Rows = [(name, "At the end", "Change", "95% interval", "Tolerance")]
     for row in figures["methods"]:
-        found = row["metrics"].get(name, {})
-        mean, spread, change = (found.get(key) for key in ("mean", "spread", "change"))
-        is_compared = row["options"] and change is not None
-        rows.append(
-            (
-                row["method"],
-                "missing or not finite" if mean is None else f"{mean:.4g}",
-                "" if spread is None else f"{spread:.2g}",
-                f"{change:+.2g}" if is_compared else "",
-                _VERDICTS[found["within_noise"]] if is_compared else "",
-            )
-        )
+        mean, change = (row["metrics"][name][key] for key in ("mean", "change"))
+        value = "missing or not finite" if mean is None else f"{mean:.4g}"
+        rows.append((row["method"], value, *(change_cells(change) if change else ("", "", ""))))
     return rows
 
 
+def change_cells(change: Figures) -> tuple[str, str, str]:
+    """Return the mean, the interval, and how that lies to the tolerance."""
+    tolerance = Tolerance(**change["tolerance"])
+    mean, low, high = (
+        "" if change[key] is None else tolerance.show(change[key], "+")
+        for key in ("mean", "low", "high")
+    )
+    sign = {"fall": "+", "rise": "-", None: "+/-"}[change["should"]]
+    return mean, low and f"{low} to {high}", f"{_OUTCOMES[change['outcome']]} {sign}{tolerance}"
+
+
 def notes(figures: Figures) -> Iterator[str]:
-    yield "Bytes are whole Flower messages, first downloads included."
-    if not metric_names(figures):
-        yield "The app reported no metrics, so nothing here shows its quality."
-    elif len(figures["seeds"]) == 1:
-        yield "One seed cannot show whether a change is noise. Pass --seeds 0 1 2."
-    else:
-        yield "Spread is the standard deviation over seeds. Noise is two standard errors."
-        if not any(found["spread"] for found in figures["methods"][0]["metrics"].values()):
-            yield "The seeds do not change the plain run, so judge a change by its size."
+    for row in *figures["methods"][1:], *figures["refused"]:
+        if row["verdict"] != Verdict.USE and row["method"] != figures["best"]:
+            yield f"{row['method']} is {row['verdict']}: {row['reason']}."
     methods: dict[str, list[str]] = {}
     for row in figures["methods"]:
         for text in row["remarks"]:
             methods.setdefault(text, []).append(row["method"])
     for text, names in methods.items():
-        yield f"{', '.join(names)}: {text}."
-
-
-def lines_to_paste(figures: Figures) -> list[str]:
-    """They are for the method that saves most within the noise, or else for the first."""
-    if not (rows := [row for row in figures["methods"] if row["options"]]):
-        return []
-    kept = [
-        r for r in rows if r["metrics"] and all(m["within_noise"] for m in r["metrics"].values())
-    ]
-    best = max(kept, key=lambda row: row["saving"], default=rows[0])
-    options = "".join(f", {key}={_literal(value)}" for key, value in best["options"].items())
-    wrapper, mods = best["wrapper"], "fedcomp.compression_mod"
-    name = {"CompressedGrid": "grid", "CompressedSecAgg": "workflow"}.get(wrapper, "strategy")
-    mods += ", fedcomp.secure_mod" * (name == "workflow")
-    why = "it saves most within the noise" if kept else "check its metrics above first"
-    return [
-        f"import fedcomp  # {best['method']}: {why}",
-        f"{name} = fedcomp.{wrapper}({name}{options})  # in the ServerApp",
-        f"app = ClientApp(mods=[{mods}])  # on the clients, before any other mod",
-    ]
+        yield f"{'; '.join(names)}: {text}."
+    yield (
+        "Bytes are whole Flower messages. A metric's end is its mean over the last fifth of the "
+        "run, and each run is compared with the plain one of its seed."
+    )
 
 
 def print_all(figures: Figures, out: Path) -> None:
+    """The verdict comes last, where a terminal leaves it in sight."""
     print(printable(title(figures)), end="\n\n")
-    print_table("<>>>>>", traffic_rows(figures))
+    print_table("<<>>>>>", traffic_rows(figures))
     for name in metric_names(figures)[:_MOST_METRICS]:
         print()
         print_table("<>>><", metric_rows(figures, name))
     written = f"The page is {out / 'index.html'}, with results.json and results.csv beside it."
-    for lines in [*notes(figures), written], lines_to_paste(figures):
+    for paragraphs in [*notes(figures), written], verdict(figures):
+        wrap = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
+        print("", *(wrap.fill(printable(text)) for text in paragraphs), sep="\n")
+    if lines := lines_to_paste(figures):
         print("", *map(printable, lines), sep="\n")
 
 

@@ -39,15 +39,20 @@ _CHECKPOINT = (
 )
 
 
-def undeclared(ledger: Ledger) -> str | None:
-    """Name the ``aggregation=`` that fits the replies so far, if it would save much."""
+def fitting_declaration(ledger: Ledger) -> str | None:
+    """Return the ``aggregation=`` that fits the replies so far, if it would save much."""
     traffic, found = ledger.traffic, ledger.undeclared
-    total = traffic.bytes_up + traffic.bytes_down
-    if not found.replied or found.nbytes < _LARGE_SHARE * total:
+    if not found.replied or found.nbytes < _LARGE_SHARE * (traffic.bytes_up + traffic.bytes_down):
         return None
+    return "changes" if 2 * found.replaced > found.replied else "mean"
+
+
+def undeclared(ledger: Ledger) -> str | None:
+    if not (word := fitting_declaration(ledger)):
+        return None
+    traffic, found, are_changes = ledger.traffic, ledger.undeclared, word == "changes"
+    total = traffic.bytes_up + traffic.bytes_down
     declared = total - found.nbytes + _USUAL_BITS * found.values / 8
-    are_changes = 2 * found.replaced > found.replied
-    word = "changes" if are_changes else "mean"
     return (
         "the app reads the replies' arrays itself, so weights travel without noise, and the run "
         f"saves {traffic.saving:.1f}x. If {'they are changes or gradients, and ' * are_changes}it "

@@ -81,3 +81,7 @@ def inflate(root: str, objects: Objects, message_id: str) -> Message:
 def copy_context(context: Context) -> Context:
     """Serialise a context as a SuperNode does between messages."""
     return cast(Context, context_from_proto(context_to_proto(context)))
+
+
+def mods_of(client_app: Any) -> list[Any]:
+    return list(client_app._mods)  # noqa: SLF001

@@ -6,6 +6,7 @@ which Flower runs a strategy wrap it first. Any other loop is given a Compressed
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -17,13 +18,12 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedcomp._control.traits import StrategyTraits
-from fedcomp._session.config import Config
+from fedcomp._flower.supervision import Supervisor, supervised_by
 from fedcomp._session.server import ServerSession
 from fedcomp_client import mod as mods
 from fedcomp_client.secure import secure_mod
 from fedcomp_server.grid import CompressedGrid
-from fedcomp_server.metrics import Metrics
+from fedcomp_server.metrics import ON_SERVER, Metrics
 from fedcomp_server.run import Run
 from fedcomp_server.secagg.workflow import CompressedSecAgg
 from fedcomp_server.strategy import CompressedStrategy
@@ -32,7 +32,7 @@ from fedcomp_server.traits import ORIGINAL, held_strategies
 from ._federation import Federation
 
 # An app that uses fedcomp knows what it needs of these.
-_KEPT_OPTIONS = "exact", "compress_queries", "aggregation"
+_KEPT_OPTIONS = "exact", "compress_queries", "aggregation", "on_round"
 _LEAST_NODES = "available_nodes", "train_nodes", "available_clients", "fit_clients"
 
 
@@ -40,7 +40,7 @@ class TooFewNodesError(ValueError):
     """Flower would wait for more of them for ever."""
 
 
-class Injection:
+class Injection(Supervisor):
     """``options`` are None for a plain run, in which any wrapper of the app's own is switched off.
 
     Attributes
@@ -55,6 +55,7 @@ class Injection:
         self._options = options
         self.metrics, self.sessions = Metrics(), list[ServerSession]()
         self.wrapper, self.mod = CompressedGrid.__name__, mods.compression_mod
+        self._wrappers: dict[int, CompressedStrategy] = {}  # By the id of the strategy.
         self.was_compressed = self._is_wrapped = self._is_ours = False
 
     @contextlib.contextmanager
@@ -64,16 +65,22 @@ class Injection:
             (Strategy, "start", self._start),
             (Server, "fit", self._fit),
             (DefaultWorkflow, "__call__", self._workflow),
-            (Config, "build", self._build),
-            (Run, "__init__", self._new_run),
-            (mods, "compression_mod_with", self._new_mod),
         ]
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, supervised_by(self):
+
+            def patch(owner: object, name: str, value: object) -> None:
+                stack.enter_context(mock.patch.object(owner, name, value))
+
+            def watch(kind: Any, /, **_: object) -> None:
+                if "start" in vars(kind) and not issubclass(kind, CompressedStrategy):
+                    patch(kind, "start", _around(kind.start, self._own_start))
+
             for owner, name, hook in hooks:
-                stack.enter_context(
-                    mock.patch.object(owner, name, _around(getattr(owner, name), hook))
-                )
-            stack.enter_context(mock.patch.object(flowers_mods, "secaggplus_mod", secure_mod))
+                patch(owner, name, _around(getattr(owner, name), hook))
+            for kind in _subclasses(Strategy):
+                watch(kind)
+            patch(Strategy, "__init_subclass__", classmethod(watch))
+            patch(flowers_mods, "secaggplus_mod", secure_mod)
             yield
 
     def grid(self, federation: Federation) -> Grid:
@@ -116,9 +123,26 @@ class Injection:
         is_inherited = type(strategy).start is Strategy.start
         with self._running(strategy, may_wrap=is_inherited) as wraps:
             if wraps:
-                return self._wrapped(CompressedStrategy, strategy).start(*args, **kwargs)
-            self.metrics.note_result(result := start(strategy, *args, **kwargs))
-            return result
+                if id(strategy) not in self._wrappers:
+                    self._wrappers[id(strategy)] = self._wrapped(CompressedStrategy, strategy)
+                return self._wrappers[id(strategy)].start(*args, **kwargs)
+            return self._own_start(start, strategy, *args, **kwargs)
+
+    def _own_start(self, start: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run a ``start`` as it is, and take the metrics that it evaluates or returns."""
+        call = inspect.signature(start).bind(*args, **kwargs)
+        if callable(evaluate := call.arguments.get("evaluate_fn")):
+
+            def noting(*given: Any, **named: Any) -> Any:
+                found = evaluate(*given, **named)
+                if isinstance(number := given[0] if given else named.get("server_round"), int):
+                    self.metrics.note(ON_SERVER, number, found)
+                return found
+
+            call.arguments["evaluate_fn"] = noting
+        self.metrics.go_on()
+        self.metrics.note_result(result := start(*call.args, **call.kwargs))
+        return result
 
     def _fit(self, fit: Any, server: Server, *args: Any, **kwargs: Any) -> Any:
         with self._running(bare := server.strategy) as wraps:
@@ -137,28 +161,22 @@ class Injection:
             call(workflow, grid, context)
         self.metrics.note_history(context.history)
 
-    def _build(self, build: Any, needs: StrategyTraits | None = None, **own: Any) -> Any:
-        """Every wrapper gets the run's options in place of its own."""
+    def options(self, wrapper: str, **own: Any) -> dict[str, Any]:
+        """Every wrapper gets the run's options in place of its own, and so no ``state_dir``."""
         if not self._is_ours:
-            self.was_compressed = self._is_wrapped = True
-            is_secure = needs and needs.secure_sum
-            self.wrapper = (
-                CompressedSecAgg.__name__
-                if is_secure
-                else "CompressedStrategy"
-                if needs
-                else "CompressedGrid"
-            )
+            self.was_compressed, self._is_wrapped, self.wrapper = True, True, wrapper
         kept = {name: own[name] for name in _KEPT_OPTIONS if name in own}
-        return build(needs, **{**kept, **(self._options or {"preset": "off"})})
+        return {**kept, **(self._options or {"preset": "off"})}
 
-    def _new_mod(self, make: Any, **options: Any) -> Any:
-        self.mod = make(**options)
-        return self.mod
+    def note_mod(self, mod: Any) -> None:
+        self.mod = mod
 
-    def _new_run(self, init: Any, run: Run, *args: Any) -> None:
-        init(run, *args)
+    def note_run(self, run: Run) -> None:
         self.sessions.append(run.session)
+
+
+def _subclasses(kind: Any) -> set[type]:
+    return {found for each in kind.__subclasses__() for found in (each, *_subclasses(each))}
 
 
 def _around(function: Any, hook: Any) -> Any:

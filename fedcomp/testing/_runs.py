@@ -12,20 +12,32 @@ from typing import Any
 
 import numpy as np
 from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
 
+from fedcomp._control.traits import Aggregation
 from fedcomp._session.messages import Task
+from fedcomp._telemetry.advice import fitting_declaration
+from fedcomp._telemetry.ledger import Spent
 from fedcomp_server.metrics import IN_TRAINING, ON_CLIENTS
 
-from ._apps import App
+from ._apps import App, ProjectError
+from ._flower_internals import mods_of
 from ._injection import Injection, TooFewNodesError
 from ._metered import MeteredFederation, Round
 from ._seeding import seeded
+
+# The modules that check a method against the app's strategy.
+_REFUSERS = "fedcomp._session.config", "fedcomp_server.secagg.workflow"
 
 
 class AppError(RuntimeError):
     """The app failed in the run that the message names. Its own exception is the cause."""
 
     __module__ = "fedcomp.testing"
+
+
+class RefusedError(ValueError):
+    """fedcomp will not run a method on this app, which is no fault of the app's."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,12 @@ class Trial:
         those that fedcomp took.
     remarks
         Warnings, advice, and the errors of single clients.
+    mods
+        The names of the app's other client mods.
+    first_download_bytes
+        The part of ``bytes_down`` that went to nodes which had nothing yet.
+    undeclared
+        The ``aggregation=`` that would fit the app, and save much more.
     """
 
     method: str
@@ -55,6 +73,9 @@ class Trial:
     metrics: dict[str, list[list[Any]]]
     rounds: list[dict[str, float]]
     remarks: list[str]
+    mods: list[str]
+    first_download_bytes: int
+    undeclared: str | None
 
     @property
     def bytes_up(self) -> int:
@@ -78,7 +99,7 @@ class PlannedRun:
 def run_once(app: App, run: PlannedRun, on_round: Callable[[], object]) -> Trial:
     injection = Injection(run.options and {"seed": run.seed, **run.options})
     with (
-        blamed(f"the run '{run}'"),
+        blamed(f"the run '{run}'", may_be_refused=bool(run.options)),
         _warnings() as remarks,
         _quick_collections(),
         seeded(run.seed),
@@ -99,9 +120,13 @@ def run_once(app: App, run: PlannedRun, on_round: Callable[[], object]) -> Trial
     ends = [*(found.started for found in federation.rounds[1:]), time.perf_counter()]
     server_seconds = sum(sum(x.ledger.seconds.values()) for x in injection.sessions) / len(ends)
     remarks += _client_errors(federation.rounds)
+    undeclared = None
     if run.options and injection.sessions:
         last = injection.sessions[-1]
         remarks += filter(None, [last.remarks.advice(last.config, last.aggregation)])
+        undeclared = (
+            fitting_declaration(last.ledger) if last.aggregation is Aggregation.OTHER else None
+        )
     if injection.was_compressed:
         remarks.append("the app uses fedcomp already, so each run took the place of its settings")
     return Trial(
@@ -115,7 +140,15 @@ def run_once(app: App, run: PlannedRun, on_round: Callable[[], object]) -> Trial
             for found, end in zip(federation.rounds, ends, strict=True)
         ],
         list(dict.fromkeys(remarks)),
+        _other_mods(client_app),
+        sum(session.ledger.spent[Spent.FIRST_DOWNLOADS] for session in injection.sessions),
+        undeclared,
     )
+
+
+def _other_mods(client_app: ClientApp) -> list[str]:
+    others = (x for x in mods_of(client_app) if not x.__module__.startswith("fedcomp_client."))
+    return [getattr(mod, "__name__", f"{type(mod).__name__}(...)") for mod in others]
 
 
 def _figures(found: Round, end: float, server_added: float, *, is_plain: bool) -> dict[str, float]:
@@ -132,11 +165,14 @@ def _figures(found: Round, end: float, server_added: float, *, is_plain: bool) -
 
 
 def _metrics(injection: Injection, rounds: Sequence[Round]) -> dict[str, list[list[Any]]]:
-    """Where no strategy has aggregated any, the replies' own are averaged."""
+    """Where no strategy has aggregated any for a kind of reply, those replies' are averaged."""
     series = dict(injection.metrics.series)
-    for number, found in enumerate([] if series else rounds, 1):
+    aggregated = {source for source, _ in series}
+    for number, found in enumerate(rounds, 1):
         for (task, name), pairs in found.metrics.items():
             source = IN_TRAINING if task is Task.TRAIN else ON_CLIENTS
+            if source in aggregated:
+                continue
             weights, values = zip(*pairs, strict=True)
             series.setdefault((source, name), {})[number] = float(
                 np.average(values, weights=weights)
@@ -158,12 +194,16 @@ def _client_errors(rounds: Sequence[Round]) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def blamed(where: str) -> Iterator[None]:
+def blamed(where: str, *, may_be_refused: bool = False) -> Iterator[None]:
     try:
         yield
-    except TooFewNodesError:
+    except (TooFewNodesError, ProjectError):
         raise
     except (Exception, SystemExit) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_ours = isinstance(error, ValueError) and frame.f_globals.get("__name__") in _REFUSERS
+        if may_be_refused and is_ours:
+            raise RefusedError(str(error)) from error
         raise AppError(f"the app failed in {where}: {error!r}") from error
 
 

@@ -35,7 +35,8 @@ def try_app(
 ) -> list[Trial]:
     """Run a Flower app in this process: for each seed, plain and then under each method.
 
-    Runs with one seed sample the same clients. Raises :class:`AppError` if the app fails.
+    Runs with one seed sample the same clients. Raises :class:`AppError` if the app fails, and
+    ValueError for a method that fedcomp refuses for it.
 
     Parameters
     ----------
@@ -83,6 +84,16 @@ def planned_runs(
     return [
         PlannedRun(name, seed, x) for seed in dict.fromkeys(seeds) for name, x in chosen.items()
     ]
+
+
+def with_declaration(runs: Sequence[PlannedRun], trial: Trial) -> list[PlannedRun]:
+    """Return a preset's runs again with the ``aggregation=`` that a trial of it has called for."""
+    name = f'{trial.method}, aggregation="{trial.undeclared}"'
+    is_new = all(not run.method.startswith(f"{trial.method}, aggregation=") for run in runs)
+    if not (trial.undeclared and trial.options and "preset" in trial.options and is_new):
+        return []
+    own = {**trial.options, "aggregation": trial.undeclared}
+    return [PlannedRun(name, run.seed, own) for run in runs if run.method == trial.method]
 
 
 def kept_or_run(

@@ -10,6 +10,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedcomp._compressors.base import Compressor
+from fedcomp._flower.supervision import supervisor
 from fedcomp._session.config import Config
 from fedcomp._session.exchange import Exchange, Phase
 from fedcomp._session.loop import ExchangeLoop
@@ -62,7 +63,8 @@ class CompressedGrid(Grid):
         state_dir: str | os.PathLike[str] | None = None,
         on_round: OnRound | None = None,
     ) -> None:
-        config = Config.build(
+        options = supervisor().options(
+            "CompressedGrid",
             preset=preset,
             uplink=uplink,
             downlink=downlink,
@@ -75,6 +77,7 @@ class CompressedGrid(Grid):
             state_dir=state_dir,
             on_round=on_round,
         )
+        config = Config.build(**options)
         self._attach(grid, Run(config), sends_whole_rounds=False)
         self._run.begin(config.traits)
 

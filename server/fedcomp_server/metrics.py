@@ -31,6 +31,10 @@ class Metrics:
         self.refresh()
         self._followed = found
 
+    def go_on(self) -> None:
+        """Count the next rounds from the last one that has a value."""
+        self._ledger.rounds_before = max(map(max, self.series.values()), default=0)
+
     def is_following(self, found: object) -> bool:
         return self._followed is found
 

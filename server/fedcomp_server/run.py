@@ -7,6 +7,7 @@ from flwr.app import ArrayRecord
 
 from fedcomp._control.traits import StrategyTraits
 from fedcomp._flower import records
+from fedcomp._flower.supervision import supervisor
 from fedcomp._session.config import Config
 from fedcomp._session.messages import Done
 from fedcomp._session.server import ServerSession
@@ -28,6 +29,7 @@ class Run:
         self.session = ServerSession(config, self.ledger, records.channel, self._readers.seen)
         self.metrics = Metrics(self.ledger)
         self._result: ArrayRecord | None = None
+        supervisor().note_run(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self.session.config, self.ledger)

@@ -13,6 +13,7 @@ from flwr.serverapp import strategy as flower
 from fedcomp import _log as log
 from fedcomp._compressors.base import Compressor
 from fedcomp._flower import records
+from fedcomp._flower.supervision import supervisor
 from fedcomp._session.config import Config
 from fedcomp._session.messages import Task
 from fedcomp._telemetry.live import OnRound
@@ -100,8 +101,8 @@ class CompressedStrategy(flower.Strategy):
             for layer in (*wrapped(inner), *vars(inner).values())
         ):
             raise ValueError("this strategy is already compressed")
-        self._config = Config.build(
-            traits_of(inner),
+        options = supervisor().options(
+            "CompressedStrategy",
             preset=preset,
             uplink=uplink,
             downlink=downlink,
@@ -114,6 +115,7 @@ class CompressedStrategy(flower.Strategy):
             state_dir=state_dir,
             on_round=on_round,
         )
+        self._config = Config.build(traits_of(inner), **options)
         self._inner = cast(flower.Strategy, inner)
         self._warned = False
         self._run = Run(self._config)

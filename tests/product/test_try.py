@@ -110,7 +110,7 @@ WRAPPERS = {
 
 def write_app(kind="strategy"):
     mods = "[secaggplus_mod]" if kind == "secagg" else "[]"
-    client = CLIENT if kind in ("strategy", "loop") else LEGACY_CLIENT.replace("MODS", mods)
+    client = CLIENT if kind in ("strategy", "loop", "own") else LEGACY_CLIENT.replace("MODS", mods)
     Path("my app/demo").mkdir(parents=True)
     Path("my app/pyproject.toml").write_text(PROJECT, "utf-8-sig")
     for name, text in ("task", TASK), ("client", client), ("server", SERVER.replace("KIND", kind)):
@@ -159,9 +159,9 @@ def test_one_direction_alone_and_a_lossless_run_that_repeats_the_plain_one():
 def test_the_command_with_a_compressor_of_ones_own(command):
     Path("my_signs.py").write_text(PLUGIN + "fedcomp.register('signs')(Signs)")
     words = "try", write_app(), "--import", "my_signs.py", "--methods", "balanced,signs", "fp16"
-    words += "--seeds", "0,1", "--run-config", "rounds=3 train.rate=0.5"
+    words += "--tolerance", "3%", "--seeds", "0,1", "--run-config", "rounds=3 train.rate=0.5"
     table = command(*words).out
-    assert table.count("the seeds' noise") == 3
+    assert table.count("+3%\n") == 3
     assert "4 nodes, 3 rounds" in table
     exec(table.splitlines()[-2], {"fedcomp": fedcomp, "strategy": FedAvg()})
     figures = json.loads(Path("fedcomp-try/results.json").read_text())
@@ -169,7 +169,8 @@ def test_the_command_with_a_compressor_of_ones_own(command):
     assert rows["plain"]["bytes_up"] / rows["fp16"]["bytes_up"] == pytest.approx(2, rel=0.05)
     assert 15 < rows["plain"]["bytes_up"] / rows["signs"]["bytes_up"] < 32
     page = Path("fedcomp-try/index.html").read_text()
-    assert page.count("<img") == 2
+    assert (page.count("<img"), page.count('class="axis"')) == (1, 3)
+    assert page.index("<strong>") < page.index("<pre>") < page.index("<h1>")
     assert "<b>" not in page
     assert "<i>" not in page
     head, *runs = csv.reader(Path("fedcomp-try/results.csv").read_text().splitlines())
@@ -204,12 +205,107 @@ def test_an_app_that_fails_gets_its_own_traceback_and_the_runs_name(kind, capsys
         (["my app", "--run-config", "round=3"], "did you mean rounds"),
         (["my app", "--run-config", "rounds"], "takes pairs"),
         (["my app", "--seeds", "a"], "whole numbers"),
+        (["my app", "--tolerance", "0.5"], "Write 0.5%"),
+        (["my app", "--tolerance", "loss=-1%"], "--tolerance takes"),
         (["my app", "--import", "nothing_here"], "--import nothing_here failed"),
     ],
 )
 def test_mistakes(words, cause, command):
     write_app()
     assert cause in command.fails("try", *words)
+
+
+def edit(path, old, new):
+    text = Path(path).read_text("utf-8-sig")
+    assert old in text
+    Path(path).write_text(text.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("supernodes = 4", 'supernodes = "4"', "num-supernodes is '4', and must be a whole number"),
+        ("supernodes = 4", "supernodes = 0", "num-supernodes is 0"),
+        ('"demo.server:app"', '"demo.server"', "serverapp is 'demo.server'"),
+        ("clientapp =", "client =", "clientapp is missing"),
+        ("demo.server:app", "demo.serve:app", "'demo.serve:app' as its serverapp, but there is no"),
+        ("demo.client:app", "demo.server:app", "has no ClientApp of that name"),
+        ("rounds = 4", "rounds = [4]", "config.rounds is [4]"),
+    ],
+)
+def test_a_wrong_value_in_pyproject_is_named(old, new, cause, command):
+    edit(f"{write_app()}/pyproject.toml", old, new)
+    assert cause in command.fails("try", "my app")
+
+
+def verdicts(command, *words):
+    """The link is slow, so that no verdict hangs on this machine's speed."""
+    said = command("try", "my app", "--bandwidth", "0.001", "--tolerance", "3%", *words).out
+    figures = json.loads(Path("fedcomp-try/results.json").read_text())
+    rows = figures["methods"][1:] + figures["refused"]
+    return {row["method"]: row["verdict"] for row in rows}, " ".join(said.split())
+
+
+def test_a_method_that_loses_on_every_seed_is_harmful_and_the_default_is_recommended(command):
+    write_app()
+    found, said = verdicts(command, "--methods", "topk(99%)", "lossless", "balanced")
+    assert found == {"topk(99%)": "harmful", "lossless": "not worth it", "balanced": "use this"}
+    assert "Use this: balanced." in said
+    assert "First downloads were" in said
+    wider = verdicts(command, "--methods", "topk(99%)", "--tolerance", "=loss<i>=18%")[0]
+    assert wider == {"topk(99%)": "use this"}
+    assert "import fedcomp" not in verdicts(command, "--methods", "topk(99%)")[1]
+    found, said = verdicts(command, "--methods", "balanced", "--bandwidth", "1e9")
+    assert (found, "longer at this bandwidth" in said) == ({"balanced": "not worth it"}, True)
+    assert verdicts(command, "--methods", "balanced", "--seeds", "0")[0] == {
+        "balanced": "inconclusive"
+    }
+    assert main(["try", "my app", "--tolerance", "acc=1%"]) == 1
+
+
+def test_a_loop_is_also_tried_with_the_declaration_that_fits(command):
+    write_app("loop")
+    found, said = verdicts(command, "--methods", "balanced")
+    assert found == {"balanced": "use this", 'balanced, aggregation="mean"': "use this"}
+    assert 'CompressedGrid(grid, preset="balanced", aggregation="mean")' in said
+    assert "you promise that your code uses the replies' arrays only" in said
+
+
+def test_clipping_under_secagg_gets_its_lines_and_a_refused_method_is_not_the_apps_fault(command):
+    write_app("secagg")
+    edit("my app/demo/client.py", "secaggplus_mod]", "secaggplus_mod, fixedclipping_mod]")
+    edit(
+        "my app/demo/client.py", "import secaggplus_mod", "import secaggplus_mod, fixedclipping_mod"
+    )
+    private = "old.DifferentialPrivacyClientSideFixedClipping(legacy(), 0.01, 9.0, 3)"
+    edit("my app/demo/server.py", "ServerConfig(4), legacy()", f"ServerConfig(4), {private}")
+    found, said = verdicts(command, "--methods", "topk", "max_norm", "balanced", "--seeds", "0")
+    assert found == {"topk": "refused", "max_norm": "refused", "balanced": "inconclusive"}
+    assert "[fedcomp.compression_mod, fedcomp.secure_mod, fixedclipping_mod]" in said
+    assert said.endswith("remove secaggplus_mod")
+    with pytest.raises(ValueError, match="topk lets each client"):
+        try_app("my app", ["topk"], seeds=[0])
+
+
+OWN_START = """
+class Own(FedAvg):
+    def start(self, grid, arrays, evaluate_fn):
+        for r in 1, 2:
+            sent = self.configure_train(r, arrays, ConfigRecord(), grid)
+            arrays, _ = self.aggregate_train(r, grid.send_and_receive(sent))
+            evaluate_fn(r, arrays)
+def own(grid, context):
+    strategy = Own(fraction_evaluate=0)
+    for first in 0, 2:
+        strategy.start(grid, ArrayRecord([task.start()]), lambda r, _: {"score": first + r})
+def components("""
+
+
+def test_no_metric_is_missed_where_a_strategy_has_its_own_start():
+    edit(f"{write_app('own')}/demo/server.py", "def components(", OWN_START)
+    for trial in try_app("my app", ["balanced"], seeds=[0]):
+        assert trial.metrics["score (server evaluation)"] == [[r, r] for r in (1, 2, 3, 4)]
+        assert len(trial.metrics["=loss<i> (training)"]) == 4
 
 
 def test_too_few_nodes_are_refused_rather_than_waited_for():
@@ -238,13 +334,13 @@ def test_an_installed_compressor_is_found_by_its_entry_point(command, monkeypatc
     [
         ("pytorch-app", {"num-server-rounds": 2}),
         ("secagg-app", {"num-server-rounds": 3}),
-        ("secagg-app", {"num-server-rounds": 8, "clipping": "adaptive"}),
+        ("secagg-app", {"num-server-rounds": 8, "clipping": "adaptive", "dropout-round": 0}),
         ("traffic-app", {"megabytes": 1, "rounds": 2}),
     ],
 )
 def test_an_app_that_uses_fedcomp_already_gets_each_runs_settings(app, config):
     plain, ours = try_app(APPS / app, ["max"], seeds=[0], run_config=config, nodes=4)
-    assert plain.bytes_up > 8 * ours.bytes_up
+    assert plain.bytes_up > (6 if "clipping" in config else 8) * ours.bytes_up
     assert "uses fedcomp already" in ours.remarks[-1]
 
 

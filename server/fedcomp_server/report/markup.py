@@ -33,7 +33,15 @@ td {{ min-width: 6rem }}
 summary {{ cursor: pointer; margin: .5rem 0; color: {UP} }}
 .warning {{ background: #fdf1e4; border-left: 4px solid {DOWN}; padding: .5rem .8rem }}
 .healthy {{ background: #e9f5ee; border-left: 4px solid {OTHER}; padding: .5rem .8rem }}
-pre {{ background: #f3f5f8; padding: .7rem; overflow-x: auto }}
+pre {{ background: #f3f5f8; padding: .7rem; white-space: pre-wrap; overflow-wrap: anywhere }}
+h3 {{ margin: 1rem 0 .2rem; font-size: 1rem; overflow-wrap: anywhere }}
+.change {{ display: grid; gap: 0 1rem; align-items: center; margin: .3rem 0;
+  grid-template-columns: repeat(auto-fit, minmax(min(20rem, 100%), 1fr)) }}
+.axis {{ position: relative; height: 1.5rem; background: #f9e9ea }}
+.axis i {{ position: absolute; top: 0; height: 100% }}
+.allowed {{ background: #d9eedf }} .zero {{ border-left: 1px solid #8a94a1 }}
+.axis .bar {{ top: 44%; height: 12%; background: currentcolor }}
+.axis .dot {{ top: 50%; height: 0; margin: -5px; border: 5px solid; border-radius: 50% }}
 .up {{ color: {UP} }} .down {{ color: {DOWN} }}
 </style>"""
 
@@ -50,6 +58,10 @@ def text(value: object) -> str:
 
 def paragraph(words: str) -> str:
     return f"<p>{text(words)}</p>"
+
+
+def banner(words: str, *, is_good: bool) -> str:
+    return f'<p class="{"healthy" if is_good else "warning"}"><strong>{text(words)}</strong></p>'
 
 
 def charts(drawn: Iterable[tuple[str, bytes]]) -> str:

@@ -20,8 +20,7 @@ def render(figures: Figures) -> str:
 
 def _summary(figures: Figures) -> Iterator[str]:
     total, health = figures["total"], figures["health"]
-    kind = "healthy" if health["is_healthy"] else "warning"
-    yield f'<p class="{kind}"><strong>{markup.text(health["sentence"])}</strong></p>'
+    yield markup.banner(health["sentence"], is_good=health["is_healthy"])
     plain = total["plain_up"] + total["plain_down"]
     yield f"<h1>{total['saving']:.1f}x fewer bytes</h1>" if plain else "<h1>Nothing has moved</h1>"
     if started := figures["started"]:

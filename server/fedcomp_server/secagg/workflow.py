@@ -16,6 +16,7 @@ from fedcomp import _log as log
 from fedcomp._compressors.base import RAW, Compressor
 from fedcomp._control.traits import Clipping, StrategyTraits
 from fedcomp._flower import records
+from fedcomp._flower.supervision import supervisor
 from fedcomp._secagg.layouts import Cohort, Layouts
 from fedcomp._secagg.plan import MODULUS_BITS, limb_bits, summable
 from fedcomp._session.config import Config
@@ -78,8 +79,8 @@ class CompressedSecAgg:
                 f"a whole, and this {type(workflow).__name__} has no such fit_workflow"
             )
         self._workflow = workflow
-        self._config = Config.build(
-            StrategyTraits(secure_sum=True),
+        options = supervisor().options(
+            "CompressedSecAgg",
             preset=preset,
             uplink=uplink,
             downlink=downlink,
@@ -88,6 +89,7 @@ class CompressedSecAgg:
             state_dir=state_dir,
             on_round=on_round,
         )
+        self._config = Config.build(StrategyTraits(secure_sum=True), **options)
         if self._config.preset == "lossless" or self._config.uplink == RAW:
             raise ValueError(
                 "SecAgg+ always rounds, so its uplink cannot be exact. To compress only the "

@@ -35,7 +35,7 @@ def clipping_mod(message: Message, context: Context, call_next: Any) -> Message:
     """An app that always clips would list one of Flower's two mods here."""
     mods = {"fixed": fixedclipping_mod, "adaptive": adaptiveclipping_mod}
     mod = mods.get(str(context.run_config["clipping"]))
-    return mod(message, context, call_next) if mod else call_next(message, context)  # type: ignore[no-any-return]
+    return mod(message, context, call_next) if mod else call_next(message, context)
 
 
 app = ClientApp(client_fn, mods=[compression_mod, secure_mod, clipping_mod])
