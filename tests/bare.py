@@ -21,17 +21,17 @@ class AppError(Exception):
 
 
 class DictStorage(dict):
-    def read(self, shelf, name):
-        return self.get((shelf, name))
+    def read(self, section, name):
+        return self.get((section, name))
 
-    def find(self, lineage, digests):
+    def find(self, resume_key, digests):
         return None
 
-    def write(self, shelf, name, pieces, label=None):
-        self[shelf, name] = b"".join(pieces)
+    def write(self, section, name, pieces, label=None):
+        self[section, name] = b"".join(pieces)
 
-    def remove(self, shelf, name):
-        self.pop((shelf, name), None)
+    def remove(self, section, name):
+        self.pop((section, name), None)
 
 
 def values_of(version):

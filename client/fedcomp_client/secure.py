@@ -20,7 +20,7 @@ from fedcomp._flower.secagg import (
 )
 from fedcomp._secagg.plan import read_plan, write_masked
 from fedcomp._secagg.vectors import contribute
-from fedcomp._session.client_state import Shelf
+from fedcomp._session.client_state import Section
 from fedcomp._session.seeds import rounding_seed
 from fedcomp._wire.envelope import PROTOCOL_VERSION
 
@@ -87,7 +87,7 @@ def _contribute(
     except ValueError as error:
         return records.refusal(message, f"this client cannot use its settings: {error}")
     state = state_of(context)
-    memory = state.load(Shelf.SECAGG, _CHANNEL).branch(received, plan.round)
+    memory = state.load(Section.SECAGG, _CHANNEL).branch(received, plan.round)
     client = message.metadata.dst_node_id, context.node_config.get(records.PARTITION_KEY)
     weights: list[MetricRecord] = []
 
@@ -121,5 +121,5 @@ def _contribute(
     vectors = [bytes_to_ndarray(item) for item in masked if isinstance(item, bytes)]
     config[Key.MASKED_PARAMETERS] = write_masked(vectors, plan)
     reply.content[WEIGHT_KEY] = weights[0]
-    state.save(Shelf.SECAGG, _CHANNEL, memory)
+    state.save(Section.SECAGG, _CHANNEL, memory)
     return reply

@@ -15,7 +15,7 @@ from fedcomp._arrays import lines, tensors
 from fedcomp._arrays.sampling import weighted_median
 from fedcomp._arrays.tensors import Array
 from fedcomp._session.client import ClientSession, Missed, Received
-from fedcomp._session.client_state import ClientState, Shelf
+from fedcomp._session.client_state import ClientState, Section
 from fedcomp._session.config import Config
 from fedcomp._session.exchange import Exchange
 from fedcomp._session.messages import Done, Instruction, Record, Reply, Task
@@ -113,20 +113,20 @@ def _cut(x: Array, update: Array, size: float, rng: np.random.Generator) -> tupl
     return x, update
 
 
-class _Storage(dict[tuple[Shelf, str], bytes]):
-    def read(self, shelf: Shelf, name: str) -> Buffer | None:
-        return self.get((shelf, name))
+class _Storage(dict[tuple[Section, str], bytes]):
+    def read(self, section: Section, name: str) -> Buffer | None:
+        return self.get((section, name))
 
-    def find(self, lineage: bytes, digests: Sequence[bytes]) -> None:
+    def find(self, resume_key: bytes, digests: Sequence[bytes]) -> None:
         """A rehearsal has no earlier run."""
 
     def write(
-        self, shelf: Shelf, name: str, pieces: Sequence[Buffer], label: object = None
+        self, section: Section, name: str, pieces: Sequence[Buffer], label: object = None
     ) -> None:
-        self[shelf, name] = b"".join(pieces)
+        self[section, name] = b"".join(pieces)
 
-    def remove(self, shelf: Shelf, name: str) -> None:
-        self.pop((shelf, name), None)
+    def remove(self, section: Section, name: str) -> None:
+        self.pop((section, name), None)
 
 
 class _Rehearsal:

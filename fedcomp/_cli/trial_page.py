@@ -61,7 +61,7 @@ def _changes(figures: Figures, names: list[str], colours: dict[str, str]) -> Ite
     yield "<h2>Changes against the tolerance</h2>"
     yield markup.paragraph(
         "A dot is the mean change from the plain runs, and its bar the 95% interval. A method "
-        "passes if every bar lies in the green, whose middle line is no change."
+        "passes if every bar lies in the green. The grey line is no change."
     )
     for name in names[:_MOST_CHARTED]:
         yield f"<h3>{markup.text(name)}</h3>"

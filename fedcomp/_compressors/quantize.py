@@ -27,7 +27,7 @@ _OPTIONS = "decades", "exponent_bits", "k"
 class Quantize(Quantizer):
     """Divides each value by a scale, rounds it to a level, and packs the level's code.
 
-    ``docs/methods.md`` defines every choice.
+    ``docs/format.md`` defines every choice.
 
     Parameters
     ----------

@@ -38,7 +38,7 @@ class Broadcast:
         Whether the updates travel through secure aggregation.
     seed, rounded_values
         As in a request.
-    lineage
+    resume_key
         As in a download.
     """
 
@@ -53,7 +53,7 @@ class Broadcast:
     is_summed: bool
     seed: int | None
     rounded_values: tuple[int, tuple[str, ...]] | None
-    lineage: bytes | None
+    resume_key: bytes | None
     _downloads: dict[object, tuple[bytes, dict[str, int]]] = field(default_factory=dict, repr=False)
 
     def note_checkpoint(self, *, found: bool) -> None:
@@ -65,16 +65,16 @@ class Broadcast:
     @property
     def is_worth_asking(self) -> bool:
         """Whether a node of which nothing is known may have more than nothing."""
-        return bool(self.publication.origin or (self.lineage and self.publication.number))
+        return bool(self.publication.origin or (self.resume_key and self.publication.number))
 
     def question(self) -> bytes:
-        versions = self.publication.history.latest_digests(_MOST_NAMED) if self.lineage else []
-        return seal(Kind.QUESTION, Question(self.model.slot, self.lineage, versions))
+        versions = self.publication.history.latest_digests(_MOST_NAMED) if self.resume_key else []
+        return seal(Kind.QUESTION, Question(self.model.slot, self.resume_key, versions))
 
     def download(self, inventory: Inventory, request: Request) -> bytes:
         if (key := (inventory, request)) not in self._downloads:
             delta, costs = write_delta(self.publication, inventory)
-            data = seal(Kind.DOWNLOAD, Download(self.model.slot, delta, request, self.lineage))
+            data = seal(Kind.DOWNLOAD, Download(self.model.slot, delta, request, self.resume_key))
             self._downloads[key] = data, costs
         data, costs = self._downloads[key]
         self.ledger.note_download(self.model.name, self.publication, costs)

@@ -19,7 +19,7 @@ from fedcomp._wire.fields import PayloadError
 from fedcomp._wire.labels import own_name
 
 from . import pairing, pending_reply
-from .client_state import ClientState, Memory, Shelf
+from .client_state import ClientState, Memory, Section
 from .messages import counterpart
 from .proposals import Ask, Stage, write_proposal
 from .seeds import rounding_seed
@@ -72,12 +72,12 @@ class ClientSession:
         self._memories: dict[str, Memory] = {}
         self._models: dict[str, Version] = {}
         self._requests: dict[str, Request] = {}
-        self._lineages: dict[str, bytes | None] = {}
+        self._resume_keys: dict[str, bytes | None] = {}
 
     def receive(self, payloads: Mapping[str, bytes]) -> Missed | Received | Resumed:
         try:
             if any(is_of_kind(data, Kind.QUESTION) for data in payloads.values()):
-                return self._answer(payloads)
+                return self._say_what_is_held(payloads)
             for key, data in payloads.items():
                 self._apply(key, data)
         except VersionError as error:
@@ -146,36 +146,36 @@ class ClientSession:
         for key, memory in memories.items():
             before = self._memories[key]
             if memory.digest != before.digest:
-                self._state.save_model(self._names[key], memory.version, self._lineages[key])
+                self._state.save_model(self._names[key], memory.version, self._resume_keys[key])
             if any(x for m in (memory, before) for x in m.residuals.values()):
-                self._state.save(Shelf.RESIDUALS, self._names[key], Memory({}, memory.residuals))
+                self._state.save(Section.RESIDUALS, self._names[key], Memory({}, memory.residuals))
         return payloads
 
     def _apply(self, key: str, data: bytes) -> None:
         download = unseal(data, Kind.DOWNLOAD, Download)
         held = self._load(key, download.slot)
         if (base := download.model.base) and base != self._memories[key].digest:
-            held = self._state.find(download.lineage, [base])
+            held = self._state.find(download.resume_key, [base])
         self._models[key] = apply_delta(download.model, held, self._checkpoint)
-        self._requests[key], self._lineages[key] = download.request, download.lineage
+        self._requests[key], self._resume_keys[key] = download.request, download.resume_key
         if terms := download.request.terms:
             terms.by_tensor(list(self._models[key]))
 
     def _load(self, key: str, slot: int) -> Version:
         self._names[key] = self._channel_of(key) + (f" (model {slot + 1})" if slot else "")
-        version = self._state.load(Shelf.MODELS, self._names[key]).version
-        residuals = self._state.load(Shelf.RESIDUALS, self._names[key]).residuals
+        version = self._state.load(Section.MODELS, self._names[key]).version
+        residuals = self._state.load(Section.RESIDUALS, self._names[key]).residuals
         self._memories[key] = Memory(version, residuals)
         return version
 
-    def _answer(self, payloads: Mapping[str, bytes]) -> Missed:
-        """Say what is held here. Of other runs' models, that is only one that the server named."""
+    def _say_what_is_held(self, payloads: Mapping[str, bytes]) -> Missed:
+        """Of earlier runs' models, it says only one that the server has named."""
         reason, has_all = "the server asked what is held here", True
         for key, data in payloads.items():
             question = unseal(data, Kind.QUESTION, Question)
             self._load(key, question.slot)
             if self._memories[key].digest not in question.versions:
-                found = self._state.find(question.lineage, question.versions)
+                found = self._state.find(question.resume_key, question.versions)
                 self._memories[key] = Memory(found or self._memories[key].version)
                 has_all &= bool(found)
         return self._missed(payloads, reason, with_checkpoint=not has_all)

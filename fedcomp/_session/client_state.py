@@ -25,7 +25,7 @@ from .state_container import Buffer
 Residuals: TypeAlias = dict[Slot, Tensor]
 
 
-class Shelf(enum.Enum):
+class Section(enum.Enum):
     """The kinds of thing that are stored. Each has one entry for a channel."""
 
     MODELS = enum.auto()
@@ -36,25 +36,25 @@ class Shelf(enum.Enum):
 
 
 class Label(NamedTuple):
-    """The digest of a model that is being stored, and any lineage whose later runs may need it."""
+    """The digest of a model to store, and any key under which later runs may ask for it."""
 
     digest: bytes
-    lineage: bytes | None
+    resume_key: bytes | None
 
 
 class Storage(Protocol):
     """Where a client's bytes stay between messages. Any of them may be lost at any time."""
 
-    def read(self, shelf: Shelf, name: str) -> Buffer | None: ...
+    def read(self, section: Section, name: str) -> Buffer | None: ...
 
     def write(
-        self, shelf: Shelf, name: str, pieces: Sequence[Buffer], label: Label | None = None
+        self, section: Section, name: str, pieces: Sequence[Buffer], label: Label | None = None
     ) -> None: ...
 
-    def find(self, lineage: bytes, digests: Sequence[bytes]) -> Buffer | None:
-        """Return the first of these models that any run of a lineage has left here."""
+    def find(self, resume_key: bytes, digests: Sequence[bytes]) -> Buffer | None:
+        """Return the first of these models that any run with this key has left here."""
 
-    def remove(self, shelf: Shelf, name: str) -> None: ...
+    def remove(self, section: Section, name: str) -> None: ...
 
 
 @dataclass
@@ -85,21 +85,21 @@ class ClientState:
     storage: Storage
     run_id: int
 
-    def load(self, shelf: Shelf, name: str) -> Memory:
-        return self._load(lambda: self.storage.read(shelf, name))
+    def load(self, section: Section, name: str) -> Memory:
+        return self._load(lambda: self.storage.read(section, name))
 
-    def find(self, lineage: bytes | None, digests: Sequence[bytes]) -> Version:
+    def find(self, resume_key: bytes | None, digests: Sequence[bytes]) -> Version:
         """Return one of these versions from an earlier run, or an empty one."""
-        found = self._load(lambda: self.storage.find(lineage, digests) if lineage else None)
+        found = self._load(lambda: self.storage.find(resume_key, digests) if resume_key else None)
         return found.version if found.digest in digests else {}
 
-    def save(self, shelf: Shelf, name: str, memory: Memory) -> None:
-        self.storage.write(shelf, name, _write(memory, self.run_id))
+    def save(self, section: Section, name: str, memory: Memory) -> None:
+        self.storage.write(section, name, _write(memory, self.run_id))
 
-    def save_model(self, name: str, version: Version, lineage: bytes | None) -> None:
+    def save_model(self, name: str, version: Version, resume_key: bytes | None) -> None:
         """Its bytes have nothing of this run or node, so that others can share them."""
-        label = Label(digest_of(version), lineage)
-        self.storage.write(Shelf.MODELS, name, _write(Memory(version), 0), label)
+        label = Label(digest_of(version), resume_key)
+        self.storage.write(Section.MODELS, name, _write(Memory(version), 0), label)
 
     def _load(self, read: Callable[[], Buffer | None]) -> Memory:
         """Damaged state is dropped; the server sends again."""

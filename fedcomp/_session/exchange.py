@@ -298,7 +298,7 @@ class Exchange:
             with ledger.timing():
                 return decode()
 
-        ledger = self._ledger
+        ledger = self._ledger  # The tensors must not keep the whole exchange alive.
         return {n: x._replace(decode=partial(timed, x.decode)) for n, x in found.items()}
 
     def _on_proposals(self, reply: Reply, answers: dict[str, str]) -> Outcome:

@@ -5,7 +5,7 @@ ledger. The user's model is always rounded afresh, so nothing here can change it
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import msgspec
 
 import fedcomp
 from fedcomp import _log as log
+from fedcomp._arrays.tensors import Array
 from fedcomp._control.saved import SavedController, restored_controller, saved_controller
 from fedcomp._control.traits import Aggregation, StrategyTraits
 from fedcomp._downlink.message import ModelDelta, write_delta
@@ -50,6 +51,11 @@ class Progress(msgspec.Struct):
 class Saved(NamedTuple):
     progress: Progress
     matchers: dict[str, Matcher]
+
+    def is_continued_by(self, channel: str, model: Mapping[str, Array]) -> bool:
+        """Whether this is one of the models of a record, a few rounds earlier or later."""
+        tracked = self.matchers[channel].models() if channel in self.matchers else []
+        return any(found.controller.is_continued_by(model) for found, _ in tracked)
 
 
 @dataclass
@@ -92,7 +98,7 @@ class _Release(msgspec.Struct):
 
 
 class _Index(_Release):
-    lineage: bytes
+    resume_key: bytes
     progress: Progress
     models: list[_Model]
     ledger: _Ledger
@@ -102,11 +108,11 @@ class _Index(_Release):
 class StateDir:
     """Neither loading nor saving ever ends a run.
 
-    ``lineage`` is a secret that the runs of one folder share, under which nodes keep their models.
+    ``resume_key`` is a secret of the folder's runs, under which nodes keep their models.
     """
 
     path: Path
-    lineage: bytes = field(default_factory=lambda: secrets.token_bytes(8))
+    resume_key: bytes = field(default_factory=lambda: secrets.token_bytes(8))
 
     def __post_init__(self) -> None:
         self._folder, self._has_failed = StateFolder(self.path), False
@@ -130,7 +136,7 @@ class StateDir:
         except Exception as error:  # It is only a cache, whatever has happened to it.
             self.give_up(f"cannot be used ({error})")
             return None
-        self.lineage = index.lineage
+        self.resume_key = index.resume_key
         return Saved(index.progress, matchers)
 
     def give_up(self, reason: str) -> None:
@@ -146,7 +152,7 @@ class StateDir:
             tracked = [item for matcher in saved.matchers.values() for item in matcher.models()]
             models = {x: self._save_model(x, users, is_final=is_final) for x, users in tracked}
             totals = self._save_ledger(ledger)
-            index = _Index(_release(), self.lineage, saved.progress, [*models.values()], totals)
+            index = _Index(_release(), self.resume_key, saved.progress, [*models.values()], totals)
             self._folder.commit(msgspec.msgpack.encode(index))
             self._chains = {x: model.chains for x, model in models.items()}
         except (OSError, ValueError) as error:

@@ -231,14 +231,12 @@ class ServerSession:
         }
         if not (sent and self._saved and self._state_dir):
             return
-        (progress, matchers), self._saved = self._saved, None
+        saved, progress, self._saved = self._saved, self._saved.progress, None
         is_same_strategy = progress.traits == self.config.traits
         if is_same_strategy and any(
-            model.controller.is_continued_by(record.arrays or {})
-            for record, channel in sent.items()
-            for model, _ in (matchers[channel].models() if channel in matchers else ())
+            saved.is_continued_by(channel, record.arrays or {}) for record, channel in sent.items()
         ):
-            self._matchers, self._earlier_readers = matchers, progress.readers
+            self._matchers, self._earlier_readers = saved.matchers, progress.readers
             self._batches += progress.batches
             if self._budget:
                 self._budget.take_over(progress.budget)
@@ -352,7 +350,7 @@ class ServerSession:
             traits.secure_sum,
             None if config.seed is None else int.from_bytes(seed),
             (bits, config.exact) if bits and may_round else None,
-            self._state_dir.lineage if self._state_dir else None,
+            self._state_dir.resume_key if self._state_dir else None,
         )
 
     def _agreements(

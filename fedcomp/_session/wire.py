@@ -48,23 +48,23 @@ class Request(msgspec.Struct, array_like=True, frozen=True):
 class Download(msgspec.Struct, array_like=True):
     """One record for one client, which keeps the model in that ``slot``.
 
-    With a ``lineage``, it also keeps it where a later run that knows that secret can find it.
+    With a ``resume_key``, it also keeps it where a later run that knows that secret can find it.
     """
 
     slot: _Slot
     model: ModelDelta
     request: Request
-    lineage: bytes | None = None
+    resume_key: bytes | None = None
 
 
 class Question(msgspec.Struct, array_like=True):
     """Sent in place of a first download. The client answers as to one that it cannot apply.
 
-    It may find one of these ``versions`` on its disk, from an earlier run of this ``lineage``.
+    It may find one of these ``versions`` on its disk, from an earlier run with this ``resume_key``.
     """
 
     slot: _Slot = 0
-    lineage: bytes | None = None
+    resume_key: bytes | None = None
     versions: list[bytes] = []
 
 

@@ -25,7 +25,10 @@ class Health(NamedTuple):
     sentence: str
 
 
-def health(ledger: Ledger, *, has_harmful_noise: bool, missed_ratio: bool) -> Health:
+def health(
+    ledger: Ledger, forcing_options: str, *, has_harmful_noise: bool, missed_ratio: bool
+) -> Health:
+    """``forcing_options`` are those of the user's that fix a rate or a method."""
     if not ledger.traffic.rounds:
         return Health(True, "No round has run yet.")
     counts = {kind: n for kind in _WORDS if (n := ledger.event_counts[kind])}
@@ -44,4 +47,9 @@ def health(ledger: Ledger, *, has_harmful_noise: bool, missed_ratio: bool) -> He
         if counts
         else "every message was answered at the first try"
     )
+    if forcing_options:
+        caveat = f"but only your metrics can show what {forcing_options} cost"
+        return Health(
+            True, f"This run was healthy as far as fedcomp can see: {messages}, {caveat}."
+        )
     return Health(True, f"This run was healthy: no harmful noise was seen, and {messages}.")

@@ -1,5 +1,6 @@
 """A Grid that compresses what passes through it."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -92,7 +93,8 @@ class CompressedGrid(Grid):
         self._grid, self._run, self.traffic = grid, run, run.ledger.traffic
         self._transport, self._sends_whole_rounds = GridTransport(grid, run), sends_whole_rounds
         self._strategy: object = None
-        run.session.note_run(getattr(getattr(grid, "run", None), "run_id", None))
+        with contextlib.suppress(Exception):  # A Grid of the user's own may have no run.
+            run.session.note_run(grid.run.run_id)
         self._loop = ExchangeLoop(run.session, self._transport)
         # By the id that the caller knows, which is that of the first attempt.
         self._open: dict[str, Exchange] = {}

@@ -11,7 +11,7 @@ from flwr.server import strategy as legacy
 import fedcomp
 from fedcomp._compressors.summable.maxnorm import max_norm_methods
 from fedcomp._flower import records
-from fedcomp._session.client_state import Shelf
+from fedcomp._session.client_state import Section
 from fedcomp._session.proposals import read_proposal
 from fedcomp._session.wire import Download
 from fedcomp._wire.envelope import Kind, unseal
@@ -38,7 +38,7 @@ class Wire:
     def __call__(self, message, context, call_next):
         client = context.node_config["partition-id"]
         for data in records.payloads(message.content).values():
-            held = state_of(context).load(Shelf.MODELS, "arrays").version
+            held = state_of(context).load(Section.MODELS, "arrays").version
             self.down.setdefault(client, []).append((data, held))
         reply = call_next(message, context)
         found = records.payloads(reply.content).values() if reply.has_content() else [b""]

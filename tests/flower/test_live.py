@@ -91,6 +91,7 @@ def test_the_page_opens_with_the_runs_health_and_names_nodes_by_partition(tmp_pa
     figures, page = report_of(with_strategy(None, max_upload_bytes=10**6), tmp_path)
     assert figures["health"]["is_healthy"]
     assert page.index("This run was healthy") < page.index("<h1>") < page.index("Run 1, from")
+    assert "only your metrics can show what max_upload_bytes=" in figures["health"]["sentence"]
     assert "partition 2" in page
     assert "The largest upload" in page
     assert 0 < figures["rounds"][0]["largest_upload"] < figures["limits"]["largest_upload"]

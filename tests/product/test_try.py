@@ -251,9 +251,11 @@ def test_a_method_that_loses_on_every_seed_is_harmful_and_the_default_is_recomme
     found, said = verdicts(command, "--methods", "topk(99%)", "lossless", "balanced")
     assert found == {"topk(99%)": "harmful", "lossless": "not worth it", "balanced": "use this"}
     assert "Use this: balanced." in said
-    assert "First downloads were" in said
-    wider = verdicts(command, "--methods", "topk(99%)", "--tolerance", "=loss<i>=18%")[0]
-    assert wider == {"topk(99%)": "use this"}
+    assert "First downloads were" not in said
+    short = verdicts(command, "--methods", "balanced", "--run-config", "rounds=2")[1]
+    assert "of this run's bytes. One of 20 rounds would save about" in short
+    wider = verdicts(command, "--methods", "topk(99%)", "--tolerance", "=loss<i>=any")[0]
+    assert wider == {"topk(99%)": "inconclusive"}
     assert "import fedcomp" not in verdicts(command, "--methods", "topk(99%)")[1]
     found, said = verdicts(command, "--methods", "balanced", "--bandwidth", "1e9")
     assert (found, "longer at this bandwidth" in said) == ({"balanced": "not worth it"}, True)

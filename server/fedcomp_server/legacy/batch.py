@@ -29,6 +29,8 @@ class LegacyBatch:
         if not all(hasattr(proxy, "node_id") for proxy, _ in orders):
             raise TypeError("start_server's clients cannot have mods: use a ServerApp instead")
         self._run, instructions = run, [_instruction(task, Order(*order)) for order in orders]
+        for proxy, _ in orders[:1]:
+            run.session.note_run(getattr(proxy, "run_id", None))
         exchanges = run.session.open(instructions, is_whole=True)
         self._proxies = [WatchedProxy(proxy) for proxy, _ in orders]
         # A strategy may sample a client twice, so each order is known by its own stand-in.

@@ -97,7 +97,12 @@ def _health(session: ServerSession) -> Health:
     ratio, traffic = session.config.ratio, session.ledger.traffic
     missed = bool(ratio and explain_miss(ratio, traffic, is_robust=False))
     is_harmful = bool(session.remarks.warning)
-    return health(session.ledger, has_harmful_noise=is_harmful, missed_ratio=missed)
+    return health(
+        session.ledger,
+        session.config.forcing_options,
+        has_harmful_noise=is_harmful,
+        missed_ratio=missed,
+    )
 
 
 def _limits(config: Config) -> Figures:

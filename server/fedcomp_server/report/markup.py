@@ -10,6 +10,7 @@ from .charts import DOWN, OTHER, UP
 
 _MOST_ROWS = 1000
 _ROWS_SHOWN = 12
+_LONG_CELL = 40  # Characters, from which a cell is kept wide on a narrow screen.
 
 _HEAD = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -28,7 +29,7 @@ figure {{ margin: 0 }} figcaption {{ font-weight: 600 }} img {{ width: 100% }}
 .scroll {{ overflow-x: auto }}
 table {{ border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }}
 th, td {{ text-align: left; padding: .2rem .6rem; border-bottom: 1px solid #eceff3 }}
-td {{ min-width: 6rem }}
+td {{ min-width: 5.5rem }} td.long {{ min-width: 15rem }}
 .n {{ text-align: right; white-space: nowrap; min-width: 0 }}
 summary {{ cursor: pointer; margin: .5rem 0; color: {UP} }}
 .warning {{ background: #fdf1e4; border-left: 4px solid {DOWN}; padding: .5rem .8rem }}
@@ -43,6 +44,8 @@ h3 {{ margin: 1rem 0 .2rem; font-size: 1rem; overflow-wrap: anywhere }}
 .axis .bar {{ top: 44%; height: 12%; background: currentcolor }}
 .axis .dot {{ top: 50%; height: 0; margin: -5px; border: 5px solid; border-radius: 50% }}
 .up {{ color: {UP} }} .down {{ color: {DOWN} }}
+@media (max-width: 30rem) {{
+  h1 {{ font-size: 1.4rem }} table, pre {{ font-size: 12px }} th, td {{ padding: .2rem .3rem }} }}
 </style>"""
 
 
@@ -78,9 +81,13 @@ def table(alignment: str, heads: Sequence[str], rows: Sequence[Sequence[object]]
     """``alignment`` has a ``<`` or ``>`` for each column. A long table is folded."""
 
     def line(tag: str, cells: Sequence[object]) -> str:
-        styles = (' class="n"' if side == ">" else "" for side in alignment)
-        pairs = zip(styles, cells, strict=True)
-        return f"<tr>{''.join(f'<{tag}{style}>{text(cell)}</{tag}>' for style, cell in pairs)}</tr>"
+        parts = []
+        for side, cell in zip(alignment, map(text, cells), strict=True):
+            kind = "n" if side == ">" else "long" if len(cell) > _LONG_CELL else None
+            parts.append(
+                f'<{tag} class="{kind}">{cell}</{tag}>' if kind else f"<{tag}>{cell}</{tag}>"
+            )
+        return f"<tr>{''.join(parts)}</tr>"
 
     def block(shown: Sequence[Sequence[object]]) -> str:
         body = "\n".join(line("td", row) for row in shown)

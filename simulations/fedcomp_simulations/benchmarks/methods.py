@@ -9,7 +9,7 @@ from . import nncodec, published  # noqa: F401 (importing these registers their 
 PLAIN = "plain"
 # Secure aggregation, clipping on the clients or on the server, and the first two together.
 PRIVACY = "secagg", "clientclip", "serverclip", "secaggclip"
-# SparseLoCo sends 64 of each 4,096 values, with 2 bits each.
+# SparseLoCo (Sarfi et al. 2025) sends 64 of each 4,096 values, with 2 bits each.
 _TWO_BITS = "quantize(bits=2, group=64, levels=[-1, -0.55, 0.55, 1], rounding=nearest)"
 _SPARSE_LOCO = f"chunked_topk({1 - 64 / 4096}, values={_TWO_BITS})"
 

@@ -35,20 +35,18 @@ def silo_update() -> Model:
 
 
 def rows(update: Model) -> Iterator[str]:
-    yield "| Name | Source | Unbiased | Bits per value | Error | Encode MB/s | Decode MB/s |"
-    yield "|---|---|---|--:|--:|--:|--:|"
+    yield "| Name | Source | Unbiased | Bits per value | Error |"
+    yield "|---|---|---|--:|--:|"
     magnitudes = {name: np.abs(x) for name, x in update.items()}
     for method in built_in():
         arrays = update if method.compressor.accepts_negative else magnitudes
         trials = [measure(arrays, method.compressor, seed) for seed in range(_DRAWS)]
-        seconds = np.min([(t.encode_seconds, t.decode_seconds) for t in trials], axis=0)
         cells = [
             f"`{method.name}`" + ("" if method.compressor.accepts_negative else " (unsigned)"),
             method.source,
             "yes" if method.compressor.unbiased else "no",
             f"{np.mean([trial.bits for trial in trials]):.2f}",
             f"{np.mean([trial.error for trial in trials]):.2g}",
-            *(f"{float(f'{speed:.2g}'):.0f}" for speed in 4e-6 * trials[0].values / seconds),
         ]
         yield f"| {' | '.join(cells)} |"
 

@@ -1,4 +1,7 @@
-"""Fraunhofer HHI's NNCodec as a compressor, for benchmarks that run in one process."""
+"""Fraunhofer HHI's NNCodec as a compressor, for benchmarks that run in one process.
+
+It pins NumPy 1, so install it with ``pip install --no-deps nncodec``.
+"""
 
 import importlib
 import itertools

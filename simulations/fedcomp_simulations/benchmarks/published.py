@@ -1,4 +1,8 @@
-"""Published methods that the curves compare with, written from their papers' descriptions."""
+"""Published methods that the curves compare with, written from their papers' descriptions.
+
+Each client compresses by itself. PowerSGD (Vogels et al. 2019) takes a few power steps from a
+random start, in place of its warm start.
+"""
 
 import math
 from collections.abc import Mapping
