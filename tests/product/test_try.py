@@ -374,7 +374,7 @@ def test_the_lora_app_learns_and_its_counter_reads_real_bytes():
     for rounds in 5, 8:
         resumed = config | {"run-dir": str(Path("run").absolute()), "num-server-rounds": rounds}
         (second,) = try_app(APPS / "lora-app", [], seeds=[0], run_config=resumed, nodes=20)
-    assert second.rounds == 3
+    assert len(second.rounds) == 3
     assert last(second) == pytest.approx(last(plain), rel=0.01)
     config["budget-megabytes"] = 2e-6 * (total["bytes_up"] + total["bytes_down"])
     with pytest.raises(AppError, match=r"'plain, seed 0'.*budget"):
