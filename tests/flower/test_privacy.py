@@ -12,6 +12,7 @@ from flwr.serverapp import strategy as flower
 import fedcomp
 from fedcomp._flower import records
 from fedcomp._tuning import CONTROL
+from fedcomp.testing._seeding import seeded
 from helpers import assert_same_model, drift, normal, small_model
 from lab import FIRST, Lab
 from legacy_lab import LegacyLab, serve
@@ -286,7 +287,8 @@ def test_a_download_is_as_coarse_as_the_privacy_noise_makes_harmless():
         private = wrapper(
             flower.FedAvg(fraction_evaluate=0), multiplier, 0.1 if multiplier else 9, 3
         )
-        lab.run({WEIGHT: normal(200, 250, scale=0.02)}, 8, private)
+        with seeded(0):  # Flower draws its noise from NumPy's global generator.
+            lab.run({WEIGHT: normal(200, 250, scale=0.02)}, 12, private, seed=0)
         error = np.std(lab.seen[0][-1][WEIGHT] - lab.models[-2][WEIGHT])
         return lab.strategy.traffic.rounds[-1].bytes_down * 8 / 150_000, error
 
