@@ -32,7 +32,7 @@ def test_the_rule_does_not_depend_on_the_models_scale(preset):
             }
 
         lab = Lab(train)
-        lab.run({n: x * unit for n, x in small_model().items()}, 12, preset=preset)
+        lab.run({n: x * unit for n, x in small_model().items()}, 12, preset=preset, seed=0)
         return lab.strategy.traffic.ratio
 
     assert traffic(np.float32(1e-6)) == pytest.approx(traffic(np.float32(1e4)), rel=0.05)
