@@ -1,12 +1,15 @@
 import gc
+import importlib
 import os
 import sys
 
 import pytest
 import torch
 
+from backends import back, there
 from fedcomp._cli import main
 from fedcomp._telemetry.ledger import Ledger
+from fedcomp_kernels import cpu
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
@@ -83,6 +86,18 @@ def quick_interpreter():
 def device(quick_interpreter):
     """Where Triton runs: the GPU if there is one, and otherwise the CPU, interpreted."""
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=["numba", "triton"])
+def kernel(request):
+    """Call a kernel by name with NumPy arrays, and get NumPy arrays back."""
+    if request.param == "numba":
+        return lambda name, *arguments, **named: getattr(cpu, name)(*arguments, **named)
+    device, gpu = request.getfixturevalue("device"), importlib.import_module("fedcomp_kernels.gpu")
+    # What is passed by name stays on the host.
+    return lambda name, *arguments, **named: back(
+        getattr(gpu, name)(*there(arguments, device), **named)
+    )
 
 
 @pytest.fixture

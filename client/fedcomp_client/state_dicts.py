@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from flwr.app import ArrayRecord
 
-from fedcomp._arrays import batches, tensors
+from fedcomp._arrays import backend, batches, tensors
 from fedcomp._arrays.tensors import TensorSpec
 from fedcomp._flower.lazy import LazyArray
 from fedcomp._flower.records import read
-from fedcomp._lattice.tensor import LatticeTensor
+from fedcomp._lattice.tensor import LatticeTensor, Version
+from fedcomp_kernels.operands import Centres
 
 if TYPE_CHECKING:
     import torch
@@ -48,22 +49,32 @@ def to_state_dict(
 
     marker = torch.empty(1, dtype=torch.float32, device=device)
     sources = {name: getattr(array, "source", None) for name, array in record.items()}
-    compact = {
-        name: held
-        for name, held in sources.items()
-        if isinstance(held, LatticeTensor) and held.expands_on_a_device
-    }
     found = {}
     if not tensors.on_host(tensors.as_tensor("device", marker)):
-        integers = {name: held.integers for name, held in compact.items()}
-        placed = batches.place(integers, dict.fromkeys(compact, marker))
-        found = {n: x.expand(placed[n]).reshape(x.tensor_spec.shape) for n, x in compact.items()}
+        held = {name: x for name, x in sources.items() if isinstance(x, LatticeTensor)}
+        found = _expanded(held, marker)
     for name in record.keys() - found.keys():
         x = tensors.to_torch(read(record[name]))
         if x.dtype in (torch.float64, torch.complex128) and not _has_float64(device):
             x = x.to(torch.complex64 if x.is_complex() else torch.float32)
         found[name] = x.to(device)
     return {name: found[name] for name in record}
+
+
+def _expanded(version: Version, marker: Any) -> dict[str, Any]:
+    """Return the tensors that can cross to a marker's GPU together, without a wait."""
+    operands: dict[str, Any] = {
+        name: held.values().reshape(-1) if held.centres is None else held.centres
+        for name, held in version.items()
+        if held.tensor_spec.dtype.kind in "bif"
+    }
+    placed = batches.place(operands, dict.fromkeys(operands, marker))
+    compact = {name: x for name, x in placed.items() if isinstance(x, Centres)}
+    expanded = backend.gpu().gather(list(compact.values()), [None] * len(compact))
+    # A view would keep all the integers on the device, for as long as the app keeps the tensor.
+    flat = {name: x.clone() for name, x in placed.items() if name not in compact}
+    flat.update(zip(compact, expanded, strict=True))
+    return {name: x.view(version[name].tensor_spec.shape) for name, x in flat.items()}
 
 
 def _has_float64(device: "torch.device | str") -> bool:

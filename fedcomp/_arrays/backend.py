@@ -1,8 +1,8 @@
 """What fedcomp asks of a kernel back end.
 
-``fedcomp_kernels.reference`` and ``folding`` define the answers of the kernels that both have.
+``fedcomp_kernels.reference``, ``folding`` and ``sketching`` define the answers of those in both.
 Each back end is a module. It is imported on first use, because Numba and Triton are slow to load.
-Operands are flat arrays or Differences, and an ``Any`` result is an array beside its operand.
+Operands are flat arrays, Centres or Differences. An ``Any`` result is an array beside its operand.
 """
 
 import functools
@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcomp_kernels.operands import MagnitudeStats, Segment
+from fedcomp_kernels.operands import MagnitudeStats, ReplySums, Scaled, Segment, Sparse
 from fedcomp_kernels.reference import Bytes, Floats
 
 # The oldest whose kernels' output has been checked on a GPU.
@@ -56,9 +56,33 @@ class Backend(Protocol):
         self, data: Any, scales: Any, bits: int, group: int, count: int, table: Floats | None, /
     ) -> Any: ...
 
-    def fold(self, x: Any, columns: int, seed: int, /) -> Any: ...
+    def reply_sums(self, operands: Sequence[Any], widths: Sequence[int], /) -> list[ReplySums]: ...
 
-    def unfold(self, sums: Any, count: int, seed: int, /) -> Any: ...
+    def find_zeros(self, operands: Sequence[Any], /) -> list[NDArray[np.int32]]: ...
+
+    def scale_lines(
+        self, operands: Sequence[Any], rows: Sequence[Floats], columns: Sequence[Floats], /
+    ) -> list[Scaled]: ...
+
+    def take_outliers(
+        self, arrays: Sequence[Any], limits: Sequence[float], steps: Sequence[float], /
+    ) -> list[tuple[Sparse, float]]: ...
+
+    def fold(
+        self, operands: Sequence[Any], columns: Sequence[int], seeds: Sequence[int], /
+    ) -> list[Any]: ...
+
+    def fold_and_round(
+        self,
+        arrays: Sequence[Any],
+        columns: Sequence[int],
+        seeds: Sequence[int],
+        factors: Sequence[float],
+        length: int,
+        /,
+    ) -> list[tuple[list[Sparse], float]]: ...
+
+    def rice_encode(self, segments: Sequence[Sparse], /) -> list[bytes]: ...
 
     def pack_bits(self, x: Any, /) -> Any: ...
 
@@ -68,31 +92,19 @@ class Backend(Protocol):
 class CpuBackend(Backend, Protocol):
     def dot(self, a: Floats, b: Floats, /) -> float: ...
 
-    def sparse_dots(
-        self, x: Floats, positions: NDArray[Any], integers: NDArray[Any], /
-    ) -> tuple[float, float]: ...
-
-    def reply_sums(
-        self, reply: Any, update: Any, width: int, reply_unit: float, unit: float, /
-    ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], float]: ...
+    def materialize(self, x: Any, /) -> Floats: ...
 
     def line_sums(self, x: NDArray[Any], width: int, /) -> tuple[NDArray[Any], NDArray[Any]]: ...
 
     def change_sums(self, x: Floats, before: Floats, /) -> tuple[float, float]: ...
 
-    def scale_lines(
-        self, x: Any, rows: Floats, columns: Floats, /
-    ) -> tuple[Floats, Floats, float]: ...
-
     def line_codes(
         self, energies: NDArray[Any], median: float, far: float, near: float, /
-    ) -> tuple[NDArray[np.int32], NDArray[np.float64]]: ...
+    ) -> tuple[NDArray[np.int32], tuple[tuple[float, ...], ...]]: ...
 
-    def scale_in_place(self, x: Floats, rows: Floats, columns: Floats, /) -> float: ...
-
-    def fold_and_round(
-        self, x: Floats, columns: int, seed: int, factor: float, /
-    ) -> tuple[NDArray[np.int32], NDArray[np.int32], float, float]: ...
+    def scale_in_place(
+        self, x: Floats, rows: Floats, columns: Floats, offset: float, /
+    ) -> float: ...
 
     def unfold(self, sums: Any, count: int, seed: int, gain: float = 1, /) -> Floats: ...
 
@@ -113,10 +125,6 @@ class CpuBackend(Backend, Protocol):
     ) -> None: ...
 
     def cells(self, x: Floats, step: float, has_zeros: bool, /) -> NDArray[np.int32]: ...
-
-    def cell_centres(
-        self, integers: NDArray[Any], step: float, has_zeros: bool, ends: Floats, /
-    ) -> Floats: ...
 
     def cell_ends(
         self, low: float, high: float, step: float, has_zeros: bool, /
@@ -153,9 +161,7 @@ class CpuBackend(Backend, Protocol):
 
 
 class GpuBackend(Backend, Protocol):
-    def rice_encode(
-        self, segments: Sequence[tuple[Any, Any]], /
-    ) -> list[tuple[bytes, NDArray[np.int32]]]: ...
+    def wave_size(self, device: Any, /) -> int: ...
 
     def fetch(self, tensors: Sequence[Any], /) -> list[Bytes]: ...
 

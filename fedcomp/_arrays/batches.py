@@ -1,15 +1,64 @@
 """Operations on a whole model, so that a GPU is launched and waited for once, not per tensor."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fedcomp_kernels.operands import RUN, Difference, MagnitudeStats
+from fedcomp_kernels import parallel
+from fedcomp_kernels.operands import RUN, Centres, Difference, MagnitudeStats
 
 from . import backend, tensors
 from .backend import Backend
 from .tensors import Array, Model, Shape, Tensor
+
+_Result = TypeVar("_Result")
+
+# As float32, a wave on the host fits a second-level cache.
+_HOST_WAVE = 2**17
+
+
+def in_waves(
+    work: Callable[[Backend, list[str]], list[_Result]], model: Model, *, keeps_little: bool = False
+) -> dict[str, _Result]:
+    """Give ``work`` a back end and a run of the tensors' names, for it to return a result for each.
+
+    A wave of tensors fits a GPU's free memory, unless the work ``keeps_little`` there. Those on the
+    host are shared among threads, which are not on the caller's CUDA stream.
+    """
+    places: dict[Any, dict[str, int]] = defaultdict(dict)
+    for name, x in model.items():
+        places[None if tensors.on_host(x) else _device(x)][name] = tensors.size_of(x)
+    found: dict[str, _Result] = {}
+    for device, sizes in places.items():
+        if device is None:
+            on_host, waves = functools.partial(work, backend.cpu()), _waves(sizes, _HOST_WAVE)
+            results = parallel.each(on_host, waves, sum(sizes.values()), len(sizes))
+        else:
+            gpu = backend.gpu()
+            waves = [list(sizes)] if keeps_little else _waves(sizes, gpu.wave_size(device))
+            results = [work(gpu, names) for names in waves]
+        for names, each in zip(waves, results, strict=True):
+            found.update(zip(names, each, strict=True))
+    return {name: found[name] for name in model}
+
+
+def _waves(sizes: Mapping[str, int], most: int) -> list[list[str]]:
+    waves, filled = list[list[str]](), most
+    for name, size in sizes.items():
+        if filled + size > most or not waves:
+            waves.append([])
+            filled = 0
+        waves[-1].append(name)
+        filled += size
+    return waves
+
+
+def _device(x: Tensor) -> Any:
+    return (x.values if isinstance(x, Difference) else x).device
 
 
 def by_back_end(model: Model) -> Iterator[tuple[Backend, list[str], list[Any]]]:
@@ -33,7 +82,7 @@ def magnitude_stats_all(model: Model) -> dict[str, MagnitudeStats]:
     return {name: found[name] for name in floats}
 
 
-def gather(model: Model, runs: Mapping[str, Array]) -> dict[str, Tensor]:
+def gather(model: Model, runs: Mapping[str, Array | None]) -> dict[str, Tensor]:
     """Return the numbered runs of each float tensor, or all of one that has none, as float32.
 
     The results are flat, and stay where their tensors are.
@@ -61,36 +110,60 @@ def fetch(model: Model) -> dict[str, Array]:
     return found
 
 
-def place(arrays: Mapping[str, Array], beside: Model) -> dict[str, Tensor]:
-    """Move each flat array to wherever the tensor of the same name is."""
-    found: dict[str, Tensor] = dict(arrays)
-    devices = {name: beside[name].device for name in arrays if not tensors.on_host(beside[name])}
+def place(operands: Mapping[str, Array | Centres], beside: Model) -> dict[str, Any]:
+    """Move each flat array, or what Centres are made of, to wherever the tensor of its name is."""
+    found: dict[str, Any] = dict(operands)
+    devices = {name: beside[name].device for name in operands if not tensors.on_host(beside[name])}
     for device in set(devices.values()):
-        names = [name for name in devices if devices[name] == device]
-        found.update(
-            zip(names, backend.gpu().place([arrays[name] for name in names], device), strict=True)
-        )
+        going = {name: operands[name] for name in devices if devices[name] == device}
+        arrays = [
+            part
+            for x in going.values()
+            for part in ((x.integers, *(x.scales or ())) if isinstance(x, Centres) else (x,))
+        ]
+        placed = iter(backend.gpu().place(arrays, device))
+        for name, x in going.items():
+            found[name] = first = next(placed)
+            if isinstance(x, Centres):
+                scales = x.scales and (next(placed), next(placed))
+                found[name] = replace(x, integers=first, scales=scales)
     return found
 
 
 def samples(model: Model) -> dict[str, Array]:
     """Return a few runs of each tensor's values on the host, as float32 if they are floats."""
-    floats = {name: x for name, x in model.items() if tensors.is_float(tensors.dtype_of(x))}
-    counts = {name: tensors.size_of(x) // RUN for name, x in floats.items()}
-    runs = {
-        name: np.array([0, count // 2, count - 1]) for name, count in counts.items() if count > 3
-    }
+    away = {name: x for name, x in model.items() if not tensors.on_host(x)}
+    runs = {name: _sampled(tensors.size_of(x))[0] for name, x in away.items()}
+    found = fetch(gather(away, runs)) if away else {}
     with np.errstate(over="ignore"):
-        found = fetch(gather(floats, runs))
-    return {
-        name: found[name] if name in found else x.reshape(-1)[:RUN] for name, x in model.items()
-    }
+        return {name: found[name] if name in found else _sample(x) for name, x in model.items()}
 
 
-def find_ties(model: Model, treatment: Callable[[str, Shape], Hashable]) -> dict[str, str]:
-    """Map each tensor that repeats an earlier one, and is treated alike, to the first of them."""
+def _sample(x: Array) -> Array:
+    part = x.reshape(-1)[_sampled(x.size)[1]]
+    return part.astype(np.float32, copy=False) if tensors.is_float(x.dtype) else part
+
+
+@functools.lru_cache(maxsize=1024)
+def _sampled(size: int) -> tuple[Array | None, Array | slice]:
+    """Return the numbers of a sample's runs, and the index of their values."""
+    if (count := size // RUN) <= 3:
+        return None, slice(None)
+    runs = np.array([0, count // 2, count - 1])
+    return runs, (RUN * runs[:, None] + np.arange(RUN)).reshape(-1)
+
+
+def find_ties(
+    model: Model,
+    treatment: Callable[[str, Shape], Hashable],
+    sampled: Mapping[str, Array] | None = None,
+) -> dict[str, str]:
+    """Map each tensor that repeats an earlier one, and is treated alike, to the first of them.
+
+    ``sampled`` has the model's :func:`samples`, if those have been taken.
+    """
     alike: dict[object, list[str]] = {}
-    for name, sample in samples(model).items():
+    for name, sample in (sampled or samples(model)).items():
         x, shape = model[name], tuple(model[name].shape)
         key = shape, tensors.dtype_of(x), sample.tobytes(), treatment(name, shape)
         alike.setdefault(key, []).append(name)

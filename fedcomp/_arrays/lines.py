@@ -2,17 +2,17 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from . import backend, tensors
+from . import tensors
 from .tensors import Array, Shape, Tensor
 
 # A vector is cut into rows of this length, since it may be many tensors laid end to end.
 _RUN = 256
 LARGEST_EXPONENT = 60
+_ONES = np.ones(_RUN, np.float32)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -31,6 +31,7 @@ def matrix_shape(shape: Shape) -> tuple[int, int]:
     return rows, size // rows
 
 
+@functools.lru_cache(maxsize=4096)
 def count(shape: Shape) -> int:
     """Return the number of rows and columns together. A vector's columns mean nothing."""
     rows, columns = matrix_shape(shape)
@@ -55,38 +56,10 @@ def scaled(x: Tensor, rows: Array, columns: Array) -> Tensor:
     return product.reshape(shape)
 
 
-def scaled_with_sums(x: Tensor, rows: Array, columns: Array) -> tuple[Tensor, Array, float]:
-    """As :func:`scaled`, in float32 and without -0.0, with the result's peaks and its energy.
-
-    There is a peak for each row where that comes free, and otherwise one for the whole tensor.
-    """
-    shape = tuple(x.shape)
-    if tensors.on_host(x) and tensors.dtype_of(x).itemsize <= 4:
-        across = _across(shape, columns)
-        flat, peaks, energy = backend.cpu().scale_lines(tensors.kernels_for(x)[1], rows, across)
-        return flat.reshape(shape), peaks.max(keepdims=True) if is_vector(shape) else peaks, energy
-    result = tensors.cast(scaled(tensors.widen(x), rows, columns), tensors.FLOAT32) + 0
-    return result, np.array([tensors.peak(result)]), tensors.energy(result)
-
-
-def scale_in_place(x: Array, rows: Array, columns: Array) -> float:
-    """As :func:`scaled_with_sums`, over a contiguous float32 array. Return its new peak."""
-    return backend.cpu().scale_in_place(x.reshape(-1), rows, _across(x.shape, columns))
-
-
-def _across(shape: Shape, columns: Array) -> Array:
-    return np.ones(_RUN, np.float32) if is_vector(shape) else columns
-
-
-def blocks(shape: Shape, values: int) -> Iterator[tuple[slice, tuple[int, int]]]:
-    """Yield runs of whole rows that hold about this many values: where, and in what shape."""
-    size, (_, columns) = math.prod(shape), matrix_shape(shape)
-    whole, length = size // columns * columns, max(values // columns, 1) * columns
-    for start in range(0, whole, length):
-        stop = min(start + length, whole)
-        yield slice(start, stop), ((stop - start) // columns, columns)
-    if whole < size:
-        yield slice(whole, size), (1, size - whole)
+def factors(each_line: Array, shape: Shape) -> tuple[Array, Array]:
+    """As :func:`split`, with ones for a vector's columns, as the kernels want them."""
+    rows, columns = split(each_line, shape)
+    return rows, _ONES if is_vector(shape) else columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +75,10 @@ class LineScales:
         return cls(shape, *(np.zeros(count, np.int32) for count in matrix_shape(shape)))
 
     def __bool__(self) -> bool:
+        return self._has_any
+
+    @functools.cached_property
+    def _has_any(self) -> bool:
         return bool(self.rows.any() or self.columns.any())
 
     def plus(self, axis: int, exponents: Array) -> "LineScales":
@@ -115,6 +92,12 @@ class LineScales:
         """Return the scale of every ``stride``-th entry."""
         rows, columns = np.divmod(np.arange(0, math.prod(self.shape), stride), len(self.columns))
         return np.asarray(np.ldexp(1.0, self.rows[rows] + self.columns[columns]))
+
+    @functools.cached_property
+    def factors(self) -> tuple[Array, Array]:
+        """The powers themselves, as the kernels take them."""
+        exponents = np.concatenate([self.rows, self.columns])
+        return factors(np.ldexp(np.float32(1), exponents), self.shape)
 
     def divide(self, x: Tensor) -> Tensor:
         return self._times(x, -1)

@@ -35,6 +35,7 @@ DTYPE_NAMES = (
 )
 MAX_VALUES = 2**31 - 1
 
+_HOST_TYPES = np.ndarray, np.generic
 _LARGEST = {
     **LARGEST_HALF,
     "float32": float(np.finfo(np.float32).max),
@@ -87,7 +88,7 @@ def check(name: str, value: object) -> None:
     """Refuse a caller's array, by name, if fedcomp cannot take it."""
     torch = sys.modules.get("torch")
     is_torch = torch is not None and isinstance(value, torch.Tensor)
-    if not is_torch and not isinstance(value, np.ndarray | np.generic):
+    if not is_torch and not isinstance(value, _HOST_TYPES):
         raise TypeError(f"{name!r} is a {type(value).__name__}, not a NumPy array or torch tensor")
     x: Tensor = value
     if dtype_name(x.dtype) not in DTYPE_NAMES:
@@ -102,15 +103,25 @@ def check(name: str, value: object) -> None:
         raise TypeError(f"{name!r} is a {type(x).__name__} on {x.device} with no values of its own")
 
 
-def as_tensor(name: str, value: object) -> Tensor:
-    """Check a caller's array and bring it to standard form, without ever writing to it."""
+def as_tensor(name: str, value: object, *, may_stay: bool = False) -> Tensor:
+    """Check a caller's array and bring it to standard form, without ever writing to it.
+
+    If it ``may_stay``, a real tensor that no kernel takes is left on its GPU, for the caller to
+    fetch together with others.
+    """
     check(name, value)
     x: Tensor = value
     if on_host(x):
-        return np.require(np.asarray(x), dtype_of(x), ["C", "A"])
+        x = np.asarray(x, dtype_of(x), "C")
+        return x if x.flags.aligned else x.copy()
     x = x.detach().resolve_conj().resolve_neg().contiguous()
-    stays = is_float(dtype_of(x)) and dtype_of(x).itemsize <= 4 and size_of(x) and _has_kernels(x)
-    return x if stays else to_host(x)
+    stays = is_operand(x) or (may_stay and not x.is_complex())
+    return x if stays and _has_kernels(x) else to_host(x)
+
+
+def is_operand(x: Tensor) -> bool:
+    """Whether a GPU's kernels take a tensor of this type and size."""
+    return is_float(dtype := dtype_of(x)) and dtype.itemsize <= 4 and size_of(x) > 0
 
 
 def _has_kernels(x: Tensor) -> bool:
@@ -135,19 +146,25 @@ def dtype_named(name: str) -> DType:
 
 
 def dtype_of(x: Tensor) -> DType:
-    return dtype_named(dtype_name(x.dtype))
+    return _native(x.dtype)
+
+
+@functools.cache
+def _native(dtype: Any) -> DType:
+    return dtype_named(dtype_name(dtype))
 
 
 def size_of(x: Tensor) -> int:
     return math.prod(x.shape)
 
 
+@functools.cache
 def is_float(dtype: DType) -> bool:
     return dtype_name(dtype) in _LARGEST
 
 
 def on_host(x: Tensor) -> bool:
-    return isinstance(x.base if isinstance(x, Difference) else x, np.ndarray | np.generic)
+    return isinstance(x.values if type(x) is Difference else x, _HOST_TYPES)
 
 
 def namespace(x: Tensor) -> Any:
@@ -179,10 +196,12 @@ def to_torch(x: Array) -> Tensor:
 
 
 def beside(values: Tensor, x: Tensor) -> Tensor:
-    """Move float32, float64 or integer ``values`` to wherever ``x`` is."""
+    """Move float32, float64, bool or integer ``values`` to wherever ``x`` is."""
     if on_host(x):
         return to_host(values)
-    return sys.modules["torch"].as_tensor(values, device=x.device)
+    if not on_host(values):
+        return values.to(x.device)
+    return backend.gpu().place([values.reshape(-1)], x.device)[0].reshape(values.shape)
 
 
 def widen(x: Tensor) -> Tensor:
@@ -190,6 +209,11 @@ def widen(x: Tensor) -> Tensor:
     if dtype_of(x).itemsize >= 4:
         return materialize(x)
     return x.astype(np.float32) if on_host(x) else x.float()
+
+
+def as_floats(flags: Tensor) -> Tensor:
+    """Return bools as float32."""
+    return flags.astype(np.float32) if on_host(flags) else flags.float()
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -235,14 +259,6 @@ def dot(a: Tensor, b: Tensor) -> float:
     return float(np.einsum("i,i", a, b, dtype=float))
 
 
-def sparse_dots(x: Tensor, positions: Tensor, integers: Tensor) -> tuple[float, float]:
-    """Return the dot products of a sparse vector with a flat float32 tensor, and with itself."""
-    if on_host(x):
-        return backend.cpu().sparse_dots(x, positions, integers)
-    levels = integers.float()
-    return dot(x.take(positions.long()), levels), energy(levels)
-
-
 def energy(x: Tensor) -> float:
     """Return the sum of the squares of a float32 or float64 tensor, taken in float64."""
     flat = x.reshape(-1)
@@ -274,6 +290,7 @@ def digest(x: Array) -> bytes:
     return xxhash.xxh3_128_digest(patterns(x).data)
 
 
+@functools.cache
 def pattern_type(dtype: DType) -> DType:
     return np.dtype(f"i{min(dtype.itemsize, 8)}")
 

@@ -6,35 +6,34 @@ fraction of its noise. But that noise is everywhere, except in lines that are al
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcomp._arrays import backend, tensors
-from fedcomp._arrays.profile import LineSums, profiles
+from fedcomp._arrays import backend, batches, tensors
+from fedcomp._arrays.backend import Backend
+from fedcomp._arrays.profile import ReplyProfile, profiles
 from fedcomp._arrays.tensors import FLOAT32, Array, Shape, Tensor, TensorSpec
 from fedcomp._spec import arguments
 from fedcomp._spec.registry import register
+from fedcomp._wire import independent, integers
 from fedcomp._wire.fields import PayloadError, expect_int, expect_list
-from fedcomp._wire.independent import IndependentWriter
 from fedcomp._wire.integers import (
-    SEGMENT,
     add_into,
     add_multiples,
     add_unless_wrapped,
     write_sparse,
 )
 from fedcomp._wire.steps import finest_step, nearest_code, step_code, step_value
-from fedcomp_kernels import parallel
 from fedcomp_kernels.folding import ROWS
+from fedcomp_kernels.operands import Scaled
 
 from .base import Compressor, Parts
 from .context import EncodeContext
-from .parts import normal_rounding
+from .parts import normal_rounding, whitening
 from .parts.signs import read_signs, write_signs
-from .parts.whitening import Whitening
 
 MOST_FOLDS = 1024
 # Rescaling is unbiased only over many sums. With fewer columns, the step stays at this or below.
@@ -45,42 +44,47 @@ _OUTLIER = 1 / 2
 _LARGEST_GAIN = 2
 # The bytes of a tensor's parts, beyond its sums.
 _FRAMING = 20
+_SMALLEST_STEP = 2.0**-120
+# From this step on, in standard deviations, Rice codes are within 3% of the range coder's bytes.
+_RICE_STEP = 1.3
 
 
 class Source(NamedTuple):
-    """A tensor, the sums of its lines, and the noise that it may get, over its energy.
+    """A tensor, its profile, and the noise that it may get, over its energy.
 
     What whitening gains is taken as fewer bytes, or if it ``keeps_rate``, as less noise.
     """
 
     values: Tensor
-    sums: tuple[LineSums, LineSums]
+    profile: ReplyProfile
     noise: float
+    seed: int
     keeps_rate: bool = False
 
 
-class _Scales(NamedTuple):
-    whitening: Whitening
-    field: list[Any] | None
-    gain: float
+class _Whitened(NamedTuple):
+    """A flat tensor to fold. It had ``energy``, of which taking its outliers has ``left`` some."""
 
+    values: Tensor
+    seed: int
+    columns: int
+    noise: float
+    energy: float
+    left: float
 
-class _Rounded(NamedTuple):
-    """Rounded sums: their number, their gain and their field.
+    @property
+    def is_normal(self) -> bool:
+        """Whether its sums will be. What a few outliers leave is far from that."""
+        return 2 * self.left > self.energy
 
-    For one that is still to be coded, that is the non-zeros' positions and integers.
-    """
+    @property
+    def limit(self) -> float:
+        """The magnitude beyond which a value is an outlier."""
+        return max(math.sqrt(_OUTLIER * self.energy / self.columns), _SMALLEST_STEP)
 
-    length: int
-    gain: float
-    field: bytes | tuple[Tensor, Tensor]
-
-
-class _Folded(NamedTuple):
-    """A tensor's parts but the last, and a call that gives that one."""
-
-    parts: Parts
-    last_part: Callable[[], Any]
+    def spread(self, energy: float) -> float:
+        """Return the root mean square of the sums, if they have this energy."""
+        return math.sqrt(energy / (ROWS * self.columns))
 
 
 class _Folding(Compressor):
@@ -101,52 +105,34 @@ class _Folding(Compressor):
     def compress_tensors(
         self, model: Mapping[str, Tensor], peaks: Mapping[str, float], context: EncodeContext
     ) -> dict[str, Parts]:
-        found = profiles(model, model)
+        found = profiles(model)
         noises = self._noises({n: (p.size, p.energy) for n, p in found.items()}, context)
-        sources = {
-            n: Source(model[n], (p.rows, p.columns), noises[n], keeps_rate=True)
-            for n, p in found.items()
-        }
-        return self.code(sources, context)
 
-    def code(self, sources: Mapping[str, Source], context: EncodeContext) -> dict[str, Parts]:
-        """Return each tensor's parts."""
-        # A pass over a tensor empties the caches, so this small work is several times as quick
-        # when it is done for all of them at once.
-        whitenings = {
-            name: Whitening.choose(tuple(source.values.shape), source.sums, source.noise)
-            for name, source in sources.items()
-        }
-        scales = {name: _Scales(x, x.write(), x.gain) for name, x in whitenings.items()}
+        def source(name: str) -> Source:
+            return Source(model[name], found[name], noises[name], context.seed_for(name), True)
 
-        writer = IndependentWriter()
-        here = [name for name, source in sources.items() if tensors.on_host(source.values)]
-        away = [name for name, source in sources.items() if not tensors.on_host(source.values)]
+        return batches.in_waves(lambda k, names: self.code(k, list(map(source, names))), model)
 
-        def fold(name: str) -> _Folded:
-            return self._fold(sources[name], scales[name], context.seed_for(name) >> 32, writer)
+    def code(self, kernels: Backend, sources: Sequence[Source]) -> list[Parts]:
+        """Return the parts of each tensor in a wave. Each pass takes all of them at once."""
+        scales = [
+            whitening.choose(tuple(x.shape), (profile.rows, profile.columns), noise)
+            for x, profile, noise, *_ in sources
+        ]
+        operands = [tensors.kernels_for(source.values)[1] for source in sources]
+        rows, columns = ([x.factors[axis] for x in scales] for axis in (0, 1))
+        scaled = kernels.scale_lines(operands, rows, columns)
+        wave = list(map(self._planned, sources, scales, scaled))
+        outliers = _take_outliers(kernels, wave, [x.peak for x in scaled])
+        return [
+            [x.seed, x.columns, nearest_code(gain), scale.field, listed, field]
+            for x, scale, listed, (gain, field) in zip(
+                wave, scales, outliers, self._round(kernels, wave), strict=True
+            )
+        ]
 
-        def work() -> Iterator[str | _Folded]:
-            """Other threads are not on the caller's CUDA stream, so a GPU is used from here."""
-            yield from here
-            wave = []
-            for name in away:
-                wave.append(fold(name))
-                if writer.is_full or name == away[-1]:
-                    writer.flush()
-                    yield from wave
-                    wave = []
-
-        def finish(item: str | _Folded) -> Parts:
-            parts, field = fold(item) if isinstance(item, str) else item
-            return [*parts, field()]
-
-        size = sum(tensors.size_of(source.values) for source in sources.values())
-        finished = parallel.each(finish, work() if away else here, size)
-        found = dict(zip(here + away, finished, strict=True))
-        return {name: found[name] for name in sources}
-
-    def decompress_array(self, parts: Parts, shape: Shape) -> Array:
+    def decompress_array(self, parts: Parts, shape: Shape, offset: float = 0) -> Array:
+        """Any ``offset`` is added to each value."""
         seed, columns, gain, scales, outliers, data = expect_list(parts, 6, "the parts")
         size = math.prod(shape)
         count = ROWS * expect_int(
@@ -157,7 +143,7 @@ class _Folding(Compressor):
         if outliers is not None:
             code, coded = expect_list(outliers, 2, "the outliers")
             add_multiples(values, coded, step_value(code))
-        if not math.isfinite(Whitening.read(scales, shape).restore(values.reshape(shape))):
+        if not math.isfinite(whitening.restore(values, scales, shape, offset)):
             raise PayloadError("the values are not finite")
         return values.reshape(shape)
 
@@ -166,24 +152,12 @@ class _Folding(Compressor):
             return self.decompress_array(parts, tensor_spec.shape)
         return super().decode_parts(parts, tensor_spec)
 
-    def _fold(
-        self, source: Source, scales: _Scales, seed: int, writer: IndependentWriter
-    ) -> _Folded:
-        size = tensors.size_of(source.values)
-        x, peaks, energy = scales.whitening.divide(source.values)
-        before = float(source.sums[0].energy.sum())
-        moving = math.prod(axis.moving_share for axis in source.sums)
-        gain = max(scales.gain * energy / before, moving / _LARGEST_GAIN)
+    def _planned(self, source: Source, scales: whitening.Whitening, scaled: Scaled) -> _Whitened:
+        values, _, energy = scaled
+        gain = max(scales.gain * energy / source.profile.energy, scales.moving / _LARGEST_GAIN)
         noise = source.noise if source.keeps_rate else source.noise / gain
-        columns = self._columns(size, noise)
-        limit = math.sqrt(_OUTLIER * energy / columns)
-        outliers, taken = _take_outliers(x.reshape(-1), peaks, limit)
-        left = energy - taken if 2 * taken <= energy else tensors.energy(x)
-        rounded = self._round(x.reshape(-1), columns, energy, left, noise, seed)
-        field = rounded.field
-        parts = [seed, columns, nearest_code(rounded.gain), scales.field, outliers]
-        write = (lambda: field) if isinstance(field, bytes) else writer.add(*field, rounded.length)
-        return _Folded(parts, write)
+        columns = self._columns(source.profile.size, noise)
+        return _Whitened(values, source.seed >> 32, columns, noise, energy, energy)
 
     @abstractmethod
     def _noises(
@@ -195,10 +169,8 @@ class _Folding(Compressor):
     def _columns(self, size: int, noise: float) -> int: ...
 
     @abstractmethod
-    def _round(
-        self, x: Tensor, columns: int, energy: float, left: float, noise: float, seed: int
-    ) -> _Rounded:
-        """Fold and round a flat tensor. It had ``energy``, of which its outliers ``left`` some."""
+    def _round(self, kernels: Backend, wave: Sequence[_Whitened]) -> list[tuple[float, Any]]:
+        """Fold and round each tensor, and return its gain and its field."""
 
     @abstractmethod
     def _read(self, data: object, count: int) -> Array: ...
@@ -241,31 +213,18 @@ class Sketch(_Folding):
         folds = min(normal_rounding.folds_for(noise), MOST_FOLDS)
         return min(max(-(-size // ROWS // folds), _ENOUGH_COLUMNS), -(-size // ROWS))
 
-    def _round(
-        self, x: Tensor, columns: int, energy: float, left: float, noise: float, seed: int
-    ) -> _Rounded:
-        count = ROWS * columns
-        step = normal_rounding.step_for((1 + noise) / max(len(x) / count, 1) - 1)
-        step = step if count >= ROWS * _ENOUGH_COLUMNS else min(step, _SAFE_STEP)
-        spread = math.sqrt(energy / count)
-        # What a few outliers leave is far from normal. Rounding at random is unbiased regardless.
-        is_normal = 2 * left > energy
-        step *= math.sqrt(left / count) if is_normal else spread / math.sqrt(2)
-        # No sum is far above the root of their energy, so most steps need no look at the peak.
-        is_fine = step < finest_step(4 * math.sqrt(left))
-        is_fused = is_normal and not is_fine and tensors.on_host(x)
-        sums = None if is_fused else _sums(x, columns, seed)
-        if is_fine:
-            step = max(step, finest_step(tensors.peak(sums)))
-        step = step_value(step_code(max(step, 2.0**-120)))
-        if is_fused:
-            found = backend.cpu().fold_and_round(x, columns, seed, 1 / step)
-            positions, integers, overlap, _ = found
-        else:
-            positions, integers = _round_sparse(sums, step, None if is_normal else seed + 2**32)
-            overlap, _ = tensors.sparse_dots(sums, positions, integers)
-        gain = left / overlap if is_normal and overlap and step > spread / 4 else step
-        return _Rounded(count, gain, (positions, integers))
+    def _round(self, kernels: Backend, wave: Sequence[_Whitened]) -> list[tuple[float, Any]]:
+        normal = [x for x in wave if x.is_normal]
+        steps = list(map(_step, normal))
+        arguments = *_folding(normal), [1 / step for step in steps], integers.SEGMENT
+        rounded, gains, are_coarse = kernels.fold_and_round(*arguments), [], []
+        for x, step, (_, overlap) in zip(normal, steps, rounded, strict=True):
+            gains.append(x.left / overlap if overlap and step > x.spread(x.energy) / 4 else step)
+            are_coarse.append(step >= _RICE_STEP * x.spread(x.left))
+        fields = independent.write(kernels, [segments for segments, _ in rounded], are_coarse)
+        nearest = zip(gains, fields, strict=True)
+        random = iter(_round_at_random(kernels, [x for x in wave if not x.is_normal]))
+        return [next(nearest if x.is_normal else random) for x in wave]
 
     def _read(self, data: object, count: int) -> Array:
         if add_unless_wrapped(narrow := np.zeros(count, np.int8), data):
@@ -299,11 +258,9 @@ class Fold(_Folding):
     def _columns(self, size: int, noise: float) -> int:
         return -(-size // ROWS // self.times)
 
-    def _round(
-        self, x: Tensor, columns: int, energy: float, left: float, noise: float, seed: int
-    ) -> _Rounded:
-        gain, signs = write_signs(sums := _sums(x, columns, seed), left)
-        return _Rounded(len(sums), gain, signs)
+    def _round(self, kernels: Backend, wave: Sequence[_Whitened]) -> list[tuple[float, Any]]:
+        sums = kernels.fold(*_folding(wave))
+        return [write_signs(found, x.left) for found, x in zip(sums, wave, strict=True)]
 
     def _read(self, data: object, count: int) -> Array:
         return read_signs(data, count)
@@ -320,38 +277,38 @@ def _noise_shares(model: Mapping[str, tuple[int, float]]) -> dict[str, float]:
     return {name: level / spread for name, spread in spreads.items()}
 
 
-def _sums(x: Tensor, columns: int, seed: int) -> Tensor:
-    kernels, operand = tensors.kernels_for(x)
-    return kernels.fold(operand, columns, seed)
+def _folding(wave: Sequence[_Whitened]) -> tuple[list[Tensor], list[int], list[int]]:
+    return [x.values for x in wave], [x.columns for x in wave], [x.seed for x in wave]
 
 
-def _take_outliers(x: Tensor, peaks: Array, limit: float) -> tuple[list[Any] | None, float]:
-    """Round the values beyond a limit coarsely, and subtract that in place.
-
-    ``x`` is flat, and has a row for each peak. Return their field, and the energy that went.
-    """
-    if (peak := float(peaks.max())) <= limit:
-        return None, 0
-    rows, width = np.flatnonzero(peaks > 0.99 * limit), len(x) // len(peaks)
-    if len(rows) == len(peaks):
-        where, _ = _round_sparse(x, 2 * limit, None)
-    else:
-        found, _ = _round_sparse(x.reshape(-1, width)[rows].reshape(-1), 2 * limit, None)
-        where = rows[found // width] * width + found % width
-    code = step_code(max(limit / 2, finest_step(peak), 2.0**-120))
-    step, values = np.float32(step_value(code)), tensors.to_host(x[where])
-    integers = np.rint(values / step)
-    x[where] = tensors.beside(rest := values - integers * step, x)
-    coded = write_sparse(tensors.to_host(where), integers.astype(np.int32), len(x))
-    return [code, coded], tensors.energy(values) - tensors.energy(rest)
+def _take_outliers(
+    kernels: Backend, wave: list[_Whitened], peaks: Sequence[float]
+) -> list[list[Any] | None]:
+    """Round each tensor's outliers coarsely, and subtract that in place. Return their fields."""
+    limits = {i: limit for i, x in enumerate(wave) if peaks[i] > (limit := x.limit)}
+    codes = [step_code(max(x / 2, finest_step(peaks[i]))) for i, x in limits.items()]
+    arrays, steps = [wave[i].values for i in limits], list(map(step_value, codes))
+    found = kernels.take_outliers(arrays, list(limits.values()), steps)
+    fields: list[list[Any] | None] = [None] * len(wave)
+    for i, code, (listed, taken) in zip(limits, codes, found, strict=True):
+        fields[i] = [code, write_sparse(*listed, wave[i].values.shape[0])]
+        wave[i] = _Whitened(*wave[i][:-1], max(wave[i].energy - taken, 0))
+    return fields
 
 
-def _round_sparse(x: Tensor, step: float, seed: int | None) -> tuple[Tensor, Tensor]:
-    """Return the non-zeros' positions and integers, wherever ``x`` is."""
-    (kernels, operand), factor = tensors.kernels_for(x), float(np.float32(1 / step))
-    if len(x) <= SEGMENT or not tensors.on_host(x):
-        return kernels.round_sparse(operand, factor, seed)
-    segments = kernels.round_segments([operand], [factor], [seed], SEGMENT)
-    found = parallel.each(lambda segment: segment[1](), segments, len(x))
-    positions = [at + np.int64(i * SEGMENT) for i, (at, _) in enumerate(found)]
-    return np.concatenate(positions), np.concatenate([integers for _, integers in found])
+def _step(x: _Whitened) -> float:
+    folds = x.values.shape[0] / (ROWS * x.columns)
+    step = normal_rounding.step_for((1 + x.noise) / max(folds, 1) - 1)
+    step = step if x.columns >= _ENOUGH_COLUMNS else min(step, _SAFE_STEP)
+    step *= x.spread(x.left if x.is_normal else x.energy / 2)
+    largest_sum = math.sqrt(ROWS) * math.ceil(folds) * x.limit
+    return step_value(step_code(max(step, finest_step(largest_sum), _SMALLEST_STEP)))
+
+
+def _round_at_random(kernels: Backend, wave: Sequence[_Whitened]) -> list[tuple[float, Any]]:
+    """That is unbiased, whatever the sums are like."""
+    if not wave:
+        return []
+    steps, seeds = list(map(_step, wave)), [x.seed + 2**32 for x in wave]
+    fields = independent.round_and_write(kernels, kernels.fold(*_folding(wave)), steps, seeds)
+    return list(zip(steps, fields, strict=True))

@@ -29,7 +29,7 @@ def as_loaded(sent: Array, reply: Array) -> Array:
 
 def looks_widened(sample: Array) -> bool:
     """Whether a few float32 values suggest a half-precision model behind them."""
-    return bool(sample.any()) and _lacks_bits(sample, 0x1FFF)
+    return not np.count_nonzero(sample.view(np.int32) & 0x1FFF) and bool(sample.any())
 
 
 def _lacks_bits(x: Array, mask: int) -> bool:

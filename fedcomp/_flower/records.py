@@ -17,7 +17,7 @@ from flwr.app import (
 )
 from flwr.common.constant import ErrorCode
 
-from fedcomp._arrays import tensors
+from fedcomp._arrays import batches, tensors
 from fedcomp._arrays.tensors import TensorSpec
 from fedcomp._lattice.lattices import EXACT
 from fedcomp._lattice.tensor import LatticeTensor, Version
@@ -160,6 +160,8 @@ def to_arrays(
             arrays[label] = np.frombuffer(data, np.uint8)
         else:
             return None
+    away = {n: x for n, x in arrays.items() if not (tensors.on_host(x) or tensors.is_operand(x))}
+    arrays |= batches.fetch(away)
     # That is how the legacy API writes an empty list.
     return None if all(is_opaque(name) and not x.size for name, x in arrays.items()) else arrays
 
@@ -171,7 +173,7 @@ def _numeric(name: str, array: Array, live: bool) -> tensors.Tensor | None:
         return (
             None
             if name != own_name(name)
-            else tensors.as_tensor(name, source if is_own else read(array))
+            else tensors.as_tensor(name, source if is_own else read(array), may_stay=True)
         )
     except (TypeError, ValueError, EOFError):
         return None

@@ -12,6 +12,7 @@ from fedcomp._arrays.tensors import FLOAT32, Array, DType, TensorSpec
 from fedcomp._wire.fields import PayloadError, expect, expect_int, expect_list
 from fedcomp._wire.scales import read_scales, write_scales
 from fedcomp._wire.steps import step_code, step_value
+from fedcomp_kernels.operands import Centres
 
 from . import float_bits
 
@@ -20,7 +21,7 @@ Range: TypeAlias = tuple[float, float] | None
 # The first item of a lattice's field, where that is a list.
 _SCALED, _FLOATING, _CELLS = range(3)
 _COARSEST_UNSIGNED_SHIFT = 18
-_NO_ENDS = np.array([-math.inf, math.inf] * 2)
+_NO_ENDS = -math.inf, math.inf, -math.inf, math.inf
 
 
 class Lattice(ABC):
@@ -135,27 +136,26 @@ class Cells(Stepped):
         """Return the integers of the two ends of a range."""
         return backend.cpu().cell_ends(*within, self.step, self.has_zeros)[0]
 
-    def ends(self, within: tuple[float, float]) -> Array:
-        """Return the values from which on each end of a range is meant, and then those ends."""
-        _, centres = backend.cpu().cell_ends(*within, self.step, self.has_zeros)
-        return np.array([*centres, *within])
+    def centres(self, integers: Array, within: Range) -> Centres:
+        """Return the values as a float32 operand. Any range must be one of float32 numbers."""
+        ends = (*self._ends(within), *within) if within else _NO_ENDS
+        scales = self.scales.factors if self.scales else None
+        return Centres(integers, self.step, self.has_zeros, ends, scales)
 
     def values(self, integers: Array, dtype: DType, within: Range = None) -> Array:
-        if not within:
-            return super().values(integers, dtype)
-        if not self.scales and dtype.itemsize <= 4:  # The usual case, in one pass.
-            flat = self._centres(integers, self.ends(within))
-        else:
-            flat = self._values(integers, dtype).astype(_wide(dtype), copy=False)
-            bottom, top, low, high = self.ends(within)
-            flat[flat <= bottom], flat[flat >= top] = low, high
+        if within and dtype.itemsize > 4:
+            flat, (bottom, top) = self._values(integers, dtype).astype(dtype), self._ends(within)
+            flat[flat <= bottom], flat[flat >= top] = within
+            return flat
+        flat = backend.cpu().materialize(self.centres(integers, within))
         return np.asarray(tensors.cast(flat, dtype))
 
     def _values(self, integers: Array, dtype: DType) -> Array:
-        return self._scaled(self._centres(integers))
+        return backend.cpu().materialize(self.centres(integers, None))
 
-    def _centres(self, integers: Array, ends: Array = _NO_ENDS) -> Array:
-        return backend.cpu().cell_centres(integers, self.step, self.has_zeros, ends.astype(FLOAT32))
+    def _ends(self, within: tuple[float, float]) -> tuple[float, float]:
+        """Return the values from which on each end of a range is meant."""
+        return backend.cpu().cell_ends(*within, self.step, self.has_zeros)[1]
 
 
 class Floating(Lattice):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from fedcomp._arrays import tensors
+from fedcomp._arrays import backend, tensors
 from fedcomp._arrays.tensors import Array, TensorSpec
 from fedcomp._compressors.base import RAW, exactly
 from fedcomp._wire.bounds import read_bounds
@@ -17,6 +17,7 @@ from fedcomp._wire.fields import expect
 from fedcomp._wire.frames import read_planes, write_planes
 from fedcomp._wire.integers import add_into, contexts_pay, write_dense, write_matrix
 from fedcomp._wire.layout import Layout
+from fedcomp_kernels.operands import Centres
 
 from .lattices import EXACT, Cells, Lattice, Stepped
 
@@ -55,6 +56,8 @@ class LatticeTensor:
 
     def values(self) -> Array:
         dtype, shape = self.tensor_spec
+        if self.centres is not None:
+            return backend.cpu().materialize(self.centres).reshape(shape)
         return self.lattice.values(self.integers, dtype, self.range).reshape(shape)
 
     def sample(self, stride: int) -> Array:
@@ -67,23 +70,12 @@ class LatticeTensor:
             return self.values().reshape(-1)[::stride]
         return self.lattice.values(self.integers[::stride], self.tensor_spec.dtype, self.range)
 
-    @property
-    def expands_on_a_device(self) -> bool:
-        """Whether :meth:`expand` works, which spares copying float32 values to a GPU."""
-        is_plain = isinstance(self.lattice, Cells) and not self.lattice.scales
-        return is_plain and self.tensor_spec.dtype == tensors.FLOAT32
-
-    def expand(self, integers: Any) -> Any:
-        """Return :meth:`values`, flat and to the same bits, from a torch copy of the integers."""
-        assert isinstance(self.lattice, Cells)
-        step, has_zeros = self.lattice.step, self.lattice.has_zeros
-        cells = integers.float() - (integers > 0).float() if has_zeros else integers.float()
-        values = cells.add_(0.5).mul_(step)
-        values = values.masked_fill_(integers == 0, 0) if has_zeros else values
-        if not self.range:
-            return values
-        bottom, top, low, high = self.lattice.ends(self.range).tolist()
-        return values.masked_fill_(values <= bottom, low).masked_fill_(values >= top, high)
+    @functools.cached_property
+    def centres(self) -> Centres | None:
+        """Its values as an operand that kernels expand as they read it, if they can be one."""
+        if isinstance(self.lattice, Cells) and self.tensor_spec.dtype == tensors.FLOAT32:
+            return self.lattice.centres(self.integers, self.range)
+        return None
 
     def moved(
         self, lattice: Lattice, bounds: bytes | None, add: Callable[[Array], bool]

@@ -52,7 +52,7 @@ class Mixing(msgspec.Struct, array_like=True, frozen=True):
     def to_integers(self, flat: Array, seed: int, bound: float | None) -> Array:
         """Mix and round. What the integers decode to is no longer than any ``bound``."""
         for turn, (_, columns) in enumerate(self._passes(len(flat))):
-            flat = backend.cpu().fold(flat, columns, self.seed + turn)
+            (flat,) = backend.cpu().fold([flat], [columns], [self.seed + turn])
         sums, draws = flat.astype(float) / self.step, noise.uniform(seed, len(flat))
         if not np.isfinite(sums).all():
             raise ValueError("its update is too large to be summed")

@@ -10,11 +10,12 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from fedcomp._arrays import backend, tensors
-from fedcomp._arrays.tensors import Array, Tensor
+from fedcomp._arrays import backend, batches, tensors
+from fedcomp._arrays.tensors import Array, Model
 from fedcomp._lattice.lattices import Range
 from fedcomp._wire.fields import Norm
 from fedcomp._wire.integers import read_positions, write_sparse
+from fedcomp_kernels import parallel
 
 UNCHANGED: list[Any] = []
 LONGEST_PARTITION = 40
@@ -84,11 +85,25 @@ class Change(NamedTuple):
         return values
 
 
-def write_where(flags: Tensor) -> Any:
+def write_where(flags: Array) -> Any:
     """Return the coded positions of the true entries, or None if there are none."""
-    flat = flags.reshape(-1)
-    where = np.flatnonzero(flat) if tensors.on_host(flat) else tensors.to_host(flat.nonzero()[:, 0])
-    return write_sparse(where, None, len(flat)) if len(where) else None
+    return _write_positions(np.flatnonzero(flags), flags.size)
+
+
+def write_zeros(model: Model) -> dict[str, Any]:
+    """As :func:`write_where`, for the entries of each float tensor that are zero in float32."""
+    found: dict[str, Array] = {}
+    for kernels, names, operands in batches.by_back_end(model):
+        found.update(zip(names, kernels.find_zeros(operands), strict=True))
+
+    def write(name: str) -> Any:
+        return _write_positions(found[name], tensors.size_of(model[name]))
+
+    return dict(zip(found, parallel.each(write, found, sum(map(len, found.values()))), strict=True))
+
+
+def _write_positions(where: Array, size: int) -> Any:
+    return write_sparse(where, None, size) if len(where) else None
 
 
 def read_where(coded: object, size: int) -> Array | None:

@@ -8,31 +8,32 @@ stochastically, which leaves a zero a zero. For most weights the block is the wh
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcomp._arrays import lines, tensors
+from fedcomp._arrays import batches, lines, tensors
+from fedcomp._arrays.backend import Backend
 from fedcomp._arrays.lines import LineScales
-from fedcomp._arrays.profile import ReplyProfile, update_sums
-from fedcomp._arrays.tensors import FLOAT32, Array, Shape, Tensor, TensorSpec
+from fedcomp._arrays.profile import ReplyProfile, profiles
+from fedcomp._arrays.tensors import FLOAT32, Array, Model, Shape, Tensor, TensorSpec
 from fedcomp._compressors.context import EncodeContext
-from fedcomp._compressors.parts.normal_rounding import bits_for
 from fedcomp._compressors.sketch import Sketch, Source
 from fedcomp._tuning import CONTENT
+from fedcomp._wire import independent
 from fedcomp._wire.bounds import read_bounds
 from fedcomp._wire.fields import PayloadError, expect, expect_list
-from fedcomp._wire.integers import add_multiples, write_sparse
+from fedcomp._wire.integers import add_multiples
 from fedcomp._wire.steps import finest_step, step_code, step_value
 
-from .fields import Change, read_where, write_where
+from . import blocks
+from .fields import Change, read_where, write_where, write_zeros
 
 _SKETCH = Sketch()
-# Rows and columns take turns to leave the block or come back, this often.
-_TURNS = 3
 # A sketch may give exactly zero for an entry that changed. Adding this marks it as changed, so
 # that it is kept within the reply's range, and is too little to alter any value.
-_TRACE = np.float32(2.0**-120)
+_TRACE = 2.0**-120
 
 
 class Update(NamedTuple):
@@ -58,22 +59,30 @@ class Update(NamedTuple):
     zeros: Any = None
 
 
-class _Split(NamedTuple):
-    """The block to sketch if any, the fields of its lines and still entries, and the rest's."""
+@dataclass(slots=True)
+class _Split:
+    """The block to sketch if any, the field of the lines that it drops, and the rest to round."""
 
     block: Source | None
     dropped: Any = None
-    still: Any = None
-    rest: list[Any] | None = None
+    rest: Tensor | None = None
 
 
 def encode(updates: Mapping[str, Update], context: EncodeContext) -> dict[str, list[Any]]:
-    splits = {name: _split(update, context.seed_for(name)) for name, update in updates.items()}
-    sketches = _SKETCH.code({n: split.block for n, split in splits.items() if split.block}, context)
-    return {
-        name: [update.bounds, update.zeros, *splits[name][1:], sketches.get(name)]
-        for name, update in updates.items()
-    }
+    def encode_wave(kernels: Backend, names: list[str]) -> list[list[Any]]:
+        wave = {name: updates[name] for name in names}
+        splits = _split(wave, context)
+        sources = {name: split.block for name, split in splits.items() if split.block}
+        still = write_zeros({n: x.values for n, x in sources.items() if wave[n].profile.unchanged})
+        rests = {name: split.rest for name, split in splits.items() if split.rest is not None}
+        rounded = _write_rests(kernels, rests, wave, context) if rests else {}
+        sketches = dict(zip(sources, _SKETCH.code(kernels, list(sources.values())), strict=True))
+        return [
+            [x.bounds, x.zeros, splits[n].dropped, still.get(n), rounded.get(n), sketches.get(n)]
+            for n, x in wave.items()
+        ]
+
+    return batches.in_waves(encode_wave, {name: x.values for name, x in updates.items()})
 
 
 def decode(parts: list[Any], tensor_spec: TensorSpec, scales: LineScales | None) -> Change:
@@ -94,84 +103,60 @@ def decode(parts: list[Any], tensor_spec: TensorSpec, scales: LineScales | None)
     )
 
 
-def _split(update: Update, seed: int) -> _Split:
-    profile, shape = update.profile, tuple(update.values.shape)
-    whole = Source(update.values, (profile.rows, profile.columns), update.noise)
-    if profile.size >= CONTENT.smallest_weight and not profile.unchanged:
-        return _Split(whole)
-    x = tensors.cast(update.values, FLOAT32)
-    step, is_still = _sparse_step(profile, update.noise), x == 0
-    rows, columns = _block_lines(is_still, update, step)
-    if rows.all() and columns.all():
-        return _Split(whole, still=write_where(is_still))
-    if rows.sum() * columns.sum() < CONTENT.smallest_weight:
-        return _Split(None, rest=_write_rest(x, step, update.scales, seed))
-    matrix = x.reshape(len(rows), -1)
-    at = tensors.beside(np.flatnonzero(rows), x), tensors.beside(np.flatnonzero(columns), x)
-    block = matrix[at[0]] if columns.all() else matrix[at[0][:, None], at[1]]
-    sums = update_sums(block)
-    if not (energy := float(sums[0].energy.sum())):
-        return _Split(None, rest=_write_rest(x, step, update.scales, seed))
-    # Rounding the rest takes about its share of the mass out of the noise that is allowed.
-    share = float(sums[0].mass.sum()) / profile.mass
-    rest = None
-    if profile.rows.mass[~rows].any() or profile.columns.mass[~columns].any():
-        outside = matrix + 0
-        outside[at[0][:, None], at[1]] = 0
-        rest = _write_rest(outside.reshape(shape), step, update.scales, seed)
-    source = Source(block, sums, share * update.noise * profile.energy / energy)
-    return _Split(
-        source, write_where(~np.concatenate([rows, columns])), write_where(block == 0), rest
-    )
+def _split(updates: Mapping[str, Update], context: EncodeContext) -> dict[str, _Split]:
+    splits = {
+        name: _Split(Source(x.values, x.profile, x.noise, context.seed_for(name)))
+        for name, x in updates.items()
+    }
+    uneven = {
+        name: (x.values, x.profile, x.noise)
+        for name, x in updates.items()
+        if x.profile.unchanged or x.profile.size < CONTENT.smallest_weight
+    }
+    parts: dict[str, Tensor] = {}
+    for name, (rows, columns) in blocks.choose(uneven).items():
+        if rows.all() and columns.all():
+            continue
+        if rows.sum() * columns.sum() < CONTENT.smallest_weight:
+            splits[name] = _Split(None, rest=updates[name].values)
+        else:
+            parts[name], rest = _cut(updates[name], rows, columns)
+            splits[name] = _Split(None, write_where(~np.concatenate([rows, columns])), rest)
+    for name, profile in profiles(parts).items() if parts else ():
+        values, whole, noise, *_ = updates[name]
+        if not profile.energy:
+            splits[name] = _Split(None, rest=values)
+            continue
+        # Rounding the rest takes about its share of the mass out of the noise that is allowed.
+        noise *= profile.mass / whole.mass * whole.energy / profile.energy
+        splits[name].block = Source(parts[name], profile, noise, context.seed_for(name))
+    return splits
 
 
-def _sparse_step(profile: ReplyProfile, noise: float) -> float:
-    """Return the step at which stochastic rounding would add this noise to the whole update.
-
-    For values of mean magnitude m, its variance v is near step * m for coarse steps and step² / 6
-    for fine ones: 1 / v = 1 / (step * m) + 6 / step².
-    """
-    half = noise * profile.energy / profile.mass / 2
-    variance = noise * profile.energy / (profile.size - profile.unchanged)
-    return half + math.sqrt(half**2 + 6 * variance)
-
-
-def _block_lines(is_still: Tensor, update: Update, step: float) -> tuple[Array, Array]:
-    """Keep the rows and columns for which the sketch and the list of still entries take fewer
-    bits than stochastic rounding.
-    """
-    profile, shape = update.profile, tuple(is_still.shape)
-    sketch_bits = bits_for(update.noise)
-
-    def is_cheaper_sketched(still_share: Any, mean_magnitude: Any) -> Any:
-        share = np.clip(still_share, 1e-9, 1 - 1e-9)
-        listing = -share * np.log2(share) - (1 - share) * np.log2(1 - share)
-        return sketch_bits + listing < np.log2(1 + 2 * math.e * mean_magnitude / step)
-
-    if lines.is_vector(shape) or profile.size < CONTENT.smallest_weight:
-        fits = is_cheaper_sketched(profile.unchanged / profile.size, profile.mass / profile.size)
-        return np.array([fits and profile.size >= CONTENT.smallest_weight]), np.array([True])
-    masses = profile.rows.mass, profile.columns.mass
-    kept = [mass > 0 for mass in masses]
-    in_moving_lines = int(kept[0].sum()) * int(kept[1].sum()) - profile.size + profile.unchanged
-    if 256 * in_moving_lines < sketch_bits * profile.size:  # Listing them all adds a few percent.
-        return kept[0], kept[1]
-    lengths = [int(kept[1].sum()), int(kept[0].sum())]
-    matrix = is_still.reshape(lines.matrix_shape(shape))
-    for axis in (0, 1) * _TURNS:
-        across = tensors.beside(np.flatnonzero(kept[1 - axis]), matrix)
-        counts = tensors.to_host((matrix[across].T if axis else matrix[:, across]).sum(1))
-        kept[axis] = is_cheaper_sketched(counts / max(len(across), 1), masses[axis] / lengths[axis])
-    return kept[0], kept[1]
+def _cut(update: Update, rows: Array, columns: Array) -> tuple[Tensor, Tensor | None]:
+    """Return the block, and the tensor without it, unless that is all zeros."""
+    matrix, profile = tensors.cast(update.values, FLOAT32).reshape(len(rows), -1), update.profile
+    down, across = (tensors.beside(np.flatnonzero(x), matrix) for x in (rows, columns))
+    block = matrix[down] if columns.all() else matrix[down[:, None], across]
+    if not (profile.rows.mass[~rows].any() or profile.columns.mass[~columns].any()):
+        return block, None
+    inside = tensors.beside(rows, matrix)[:, None] & tensors.beside(columns, matrix)
+    return block, (matrix * ~inside).reshape(tuple(update.values.shape))
 
 
-def _write_rest(x: Tensor, step: float, scales: LineScales | None, seed: int) -> list[Any]:
-    even = scales.divide(x) if scales else x
-    code = step_code(max(step, finest_step(tensors.peak(even)), 2.0**-120))
-    kernels, operand = tensors.kernels_for(even)
-    found = kernels.round_sparse(operand, float(np.float32(1 / step_value(code))), seed)
-    positions, integers = map(tensors.to_host, found)
-    return [code, write_sparse(positions, integers, tensors.size_of(x))]
+def _write_rests(
+    kernels: Backend, rests: Model, updates: Mapping[str, Update], context: EncodeContext
+) -> dict[str, list[Any]]:
+    operands, codes = [], []
+    for name, rest in rests.items():
+        x, scales = tensors.cast(rest, FLOAT32), updates[name].scales
+        operands.append((scales.divide(x) if scales else x).reshape(-1))
+    for name, (peak, _) in zip(rests, kernels.magnitude_stats_all(operands), strict=True):
+        step = blocks.sparse_step(updates[name].profile, updates[name].noise)
+        codes.append(step_code(max(step, finest_step(peak), 2.0**-120)))
+    steps, seeds = list(map(step_value, codes)), list(map(context.seed_for, rests))
+    coded = independent.round_and_write(kernels, operands, steps, seeds)
+    return {name: [code, data] for name, code, data in zip(rests, codes, coded, strict=True)}
 
 
 def _read_rest(field: object, size: int, scales: LineScales | None) -> Array:
@@ -186,8 +171,7 @@ def _read_rest(field: object, size: int, scales: LineScales | None) -> Array:
 
 
 def _read_block(sketch: object, still: object, shape: Shape) -> Array:
-    block = _SKETCH.decompress_array(expect(sketch, list, "the sketch"), shape)
-    block += _TRACE
+    block = _SKETCH.decompress_array(expect(sketch, list, "the sketch"), shape, _TRACE)
     if (where := read_where(still, block.size)) is not None:
         block.reshape(-1)[where] = 0
     return block

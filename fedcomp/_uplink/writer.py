@@ -8,7 +8,7 @@ import numpy as np
 
 from fedcomp._arrays import batches, tensors
 from fedcomp._arrays.profile import ReplyProfile, profiles
-from fedcomp._arrays.tensors import Array, Model, Tensor, TensorSpec
+from fedcomp._arrays.tensors import Array, Model, TensorSpec
 from fedcomp._compressors.base import Compressor, from_spec, small_ones_fetched
 from fedcomp._compressors.context import EncodeContext
 from fedcomp._compressors.parts.normal_rounding import bits_for, noise_at
@@ -27,7 +27,7 @@ from fedcomp._wire.shorthand import shorten
 
 from . import choice, clipping, exact, fine, lossy, method
 from .differences import differences
-from .fields import LONGEST_PARTITION, UNCHANGED, Base, UploadBody, noise_code, write_where
+from .fields import LONGEST_PARTITION, UNCHANGED, Base, UploadBody, noise_code, write_zeros
 from .reader import MOST_EXPANSION
 from .terms import TensorTerms, Terms
 
@@ -53,9 +53,12 @@ def write_upload(
     def treated_alike(name: str, shape: tuple[int, ...]) -> object:
         return base[name].digest, allowed[name], compressor and compressor.method_for(name, shape)
 
-    ties = batches.find_ties({name: reply[name] for name in allowed}, treated_alike)
-    own = small_ones_fetched({name: x for name, x in reply.items() if name not in ties})
-    writer = _Writer(own, base, terms, allowed, compressor, context, is_capped)
+    fetched = small_ones_fetched(reply)
+    answers = {name: fetched[name] for name in allowed}
+    samples = batches.samples(answers)
+    ties = batches.find_ties(answers, treated_alike, samples)
+    own = {name: x for name, x in fetched.items() if name not in ties}
+    writer = _Writer(own, base, terms, allowed, compressor, context, is_capped, samples)
     position = {name: i for i, name in enumerate(reply)}
     fields = (position[ties[name]] if name in ties else writer.fields[name] for name in reply)
     body = UploadBody(
@@ -100,6 +103,7 @@ class _Writer:
         compressor: Compressor | None,
         context: EncodeContext,
         is_capped: bool,
+        samples: Mapping[str, Array],
     ) -> None:
         self._reply, self._base, self._allowed = reply, base, allowed
         self._context, self._is_capped, self._has_method = context, is_capped, bool(compressor)
@@ -107,8 +111,12 @@ class _Writer:
         self.fields: dict[str, list[Any]] = {}
         self.noises: dict[str, float] = {}
         self.clipped_noise = _clipped_noise(reply, base, terms)
-        updates, samples = self._updates()
-        found = profiles(reply, updates)
+        roundable = {
+            name: reply[name]
+            for name, own in allowed.items()
+            if name in reply and (own.treatment or (is_capped and own.yields))
+        }
+        updates, found = differences(roundable, base, samples)
         trained = [
             allowed[name].treatment
             for name, profile in found.items()
@@ -123,12 +131,14 @@ class _Writer:
         )
         is_coarse = self._setting.is_forced or (terms.is_averaged and Treatment.LOSSY in trained)
         self._fine_bits = FINE.bits_beside_weights if is_coarse else FINE.bits
-        queued: dict[str, tuple[Base, lossy.Update]] = {}
-        for name, x in batches.fetch({n: x for n, x in reply.items() if n not in found}).items():
-            self.fields[name] = _exact_field(x, base.get(name), None)
-        for name, profile in found.items():
-            if left := self._write_unless_lossy(name, updates[name], profile, samples[name]):
-                queued[name] = left
+        choices = self._choose(found, samples)
+        starts = {n: x.base for n, x in choices.items() if x.treatment is Treatment.LOSSY}
+        queued = self._for_lossy(starts, updates, found)
+        left = batches.fetch(
+            {n: x for n, x in reply.items() if n not in queued and n not in self.fields}
+        )
+        for name, x in left.items():
+            self.fields[name] = self._precise_field(x, base.get(name), choices.get(name))
         if compressor:
             self._write_by_method(queued, compressor)
         else:
@@ -137,42 +147,28 @@ class _Writer:
                 self.fields[name] = [Treatment.LOSSY.value, start.value, *coded[name]]
                 self.noises[name] = update.noise
 
-    def _updates(self) -> tuple[dict[str, Tensor], dict[str, Array]]:
-        """Return the update and a sample of each tensor that may be rounded."""
-        names = (
-            name
-            for name, terms in self._allowed.items()
-            if name in self._reply and (terms.treatment or (self._is_capped and terms.yields))
-        )
-        magnitudes = batches.magnitude_stats_all({name: self._reply[name] for name in names})
-        finite = {
-            n: self._reply[n] for n, m in magnitudes.items() if tensors.in_lossy_range(m.peak)
-        }
-        samples = batches.samples(finite)
-        return differences(finite, self._base, samples), samples
+    def _choose(
+        self, found: Mapping[str, ReplyProfile], samples: Mapping[str, Array]
+    ) -> dict[str, choice.Choice]:
+        """Choose for each tensor that has changed, and write the fields of the others."""
+        choices = {}
+        for name, profile in found.items():
+            if profile.unchanged == profile.size:
+                self.fields[name] = UNCHANGED
+            else:
+                choices[name] = choice.choose(self._allowed[name], profile, self._setting)
+        suspects = {n: self._reply[n] for n in choices if exactness.is_discrete(samples[n])}
+        discrete = (n for n, x in batches.fetch(suspects).items() if exactness.is_discrete(x))
+        return choices | dict.fromkeys(discrete, choice.Choice(Treatment.EXACT, Base.NONE))
 
-    def _write_unless_lossy(
-        self, name: str, update: Tensor, profile: ReplyProfile, sample: Array
-    ) -> tuple[Base, lossy.Update] | None:
-        """Write a tensor's field, or return what the lossy coder should write it from."""
-        x, held = self._reply[name], self._base[name]
-        if profile.unchanged == profile.size:
-            self.fields[name] = UNCHANGED
-            return None
-        if exactness.is_discrete(sample) and exactness.is_discrete(tensors.to_host(x)):
-            self.fields[name] = _exact_field(tensors.to_host(x), held, Base.NONE)
-            return None
-        treatment, start = choice.choose(self._allowed[name], profile, self._setting)
-        if treatment is Treatment.LOSSY and (left := self._for_lossy(name, update, profile, start)):
-            return start, left
-        host = tensors.to_host(x)
-        parts = self._fine(host, held, start) if treatment is Treatment.FINE else None
-        self.fields[name] = (
-            [Treatment.FINE.value, start.value, *parts]
-            if parts
-            else _exact_field(host, held, start)
-        )
-        return None
+    def _precise_field(
+        self, x: Array, held: LatticeTensor | None, chosen: choice.Choice | None
+    ) -> list[Any]:
+        """Return the field of a tensor that is fine, or else exact."""
+        is_fine = chosen and chosen.treatment is Treatment.FINE
+        if held and chosen and is_fine and (parts := self._fine(x, held, chosen.base)):
+            return [Treatment.FINE.value, chosen.base.value, *parts]
+        return _exact_field(x, held, chosen.base if chosen else None)
 
     def _fine(self, x: Array, held: LatticeTensor, start: Base) -> list[Any] | None:
         """A half-precision model's bits are fewer than fine ones, even if it replies in float32."""
@@ -184,29 +180,37 @@ class _Writer:
         return fine.encode(x, base, self._fine_bits, is_rough=is_rough)
 
     def _for_lossy(
-        self, name: str, update: Tensor, profile: ReplyProfile, start: Base
-    ) -> lossy.Update | None:
-        """Return None if float32 could not hold the update or its noise. It then goes exactly."""
-        x, lattice = self._reply[name], self._base[name].lattice
-        bounds = zeros = None
-        if start is Base.NONE:  # A change has no range to keep, and its noise is over itself.
-            update = tensors.widen(x)
-            profile = profiles({name: x}, {name: update})[name]
-        else:
-            bounds = write_bounds(profile.low, profile.high, tensors.dtype_of(x))
-            if profile.zeros > profile.kept_zeros:
-                update = tensors.widen(update)
+        self, starts: Mapping[str, Base], updates: Model, found: Mapping[str, ReplyProfile]
+    ) -> dict[str, tuple[Base, lossy.Update]]:
+        """Leave out any tensor whose update or noise float32 could not hold. It goes exactly."""
+        altered, kept = {}, {}
+        for name, start in starts.items():
+            x = self._reply[name]
+            if start is Base.NONE:  # A change has no range to keep, and its noise is over itself.
+                altered[name] = tensors.widen(x)
+            elif found[name].zeros > found[name].kept_zeros:  # New zeros are listed instead.
+                update = tensors.widen(updates[name])
                 is_zero = (tensors.to_host(x) if tensors.on_host(update) else x) == 0
-                zeros, update = write_where(is_zero & (update != 0)), update * ~is_zero
-                profile = profiles({name: x}, {name: update})[name]
-        if self._has_method:
-            return lossy.Update(update, profile, 0, zeros=zeros)
-        if not tensors.in_lossy_range(math.sqrt(profile.energy / profile.size)) or not profile.mass:
-            return None
-        noise = self._noise(name, profile, start)
-        scales = lattice.scales if isinstance(lattice, Stepped) else None
-        found = lossy.Update(update, profile, noise, scales, bounds, zeros)
-        return found if noise >= REPLY.least_noise else None
+                altered[name] = update * ~is_zero
+                kept[name] = tensors.as_floats(~is_zero | (update == 0))
+        zeros, again, queued = write_zeros(kept), profiles(altered), {}
+        for name, start in starts.items():
+            x, lattice, profile = self._reply[name], self._base[name].lattice, found[name]
+            bounds = write_bounds(profile.low, profile.high, tensors.dtype_of(x)) if start else None
+            profile = again[name]._replace(spread=profile.spread) if name in again else profile
+            values, noise = altered.get(name, updates[name]), 0.0
+            if not self._has_method:
+                fits = profile.mass and tensors.in_lossy_range(
+                    math.sqrt(profile.energy / profile.size)
+                )
+                if not fits or (noise := self._noise(name, profile, start)) < REPLY.least_noise:
+                    continue
+            scales = lattice.scales if isinstance(lattice, Stepped) else None
+            queued[name] = (
+                start,
+                lossy.Update(values, profile, noise, scales, bounds, zeros.get(name)),
+            )
+        return queued
 
     def _noise(self, name: str, profile: ReplyProfile, start: Base) -> float:
         noise = self._allowed[name].noise.over(profile.energy / profile.size)

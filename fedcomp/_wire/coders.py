@@ -1,7 +1,7 @@
 """The table of entropy coders. A coded segment's first byte says which one wrote it."""
 
 import functools
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .fields import PayloadError
 
@@ -14,18 +14,33 @@ class Coder(Protocol):
         """Return the positions of a segment's non-zeros, and their values."""
 
 
+class Coders(NamedTuple):
+    rangecoder: Any
+    tablecoder: Any
+    matrixcoder: Any
+    ricecoder: Any
+
+
+@functools.cache
+def loaded() -> Coders:
+    """Return the coders' modules. They are imported on first use, because Numba is slow to load."""
+    from fedcomp_kernels.coders import matrixcoder, rangecoder, ricecoder, tablecoder
+
+    return Coders(rangecoder, tablecoder, matrixcoder, ricecoder)
+
+
 def coder_of(segment: bytes) -> Coder:
     return _coder_marked(segment[:1])
 
 
 @functools.cache
 def _coder_marked(mark: bytes) -> Coder:
-    from fedcomp_kernels.coders import matrixcoder, rangecoder, ricecoder, tablecoder
-
+    rangecoder, tablecoder, matrixcoder, ricecoder = loaded()
     marked: dict[bytes, Coder] = {
         tablecoder.MARK: tablecoder,
         matrixcoder.MARK: matrixcoder,
         ricecoder.MARK: ricecoder,
+        ricecoder.SHORT_MARK: ricecoder,
     }
     if mark < _FIRST_MARK:
         return rangecoder

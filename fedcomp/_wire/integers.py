@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from fedcomp._arrays import backend
 from fedcomp._arrays.tensors import Array, Shape
 from fedcomp_kernels import parallel
 
-from .coders import coder_of
+from .coders import coder_of, loaded
 from .fields import expect, expect_list
 
 # Segments are coded apart, so that a large tensor can be worked on in pieces, and in threads.
@@ -21,19 +21,19 @@ _MANY = 2**16
 # where a quarter of it is not zero, and 1 to 3% at the rates of the presets.
 _DENSE, _FEW = 1 / 8, 2**10
 _MOST_FOR_CONTEXTS = 2**16
-# Rice codes may take this multiple of another coder's bytes. With fewer non-zeros than the second
-# number they are not tried, since any coder is quick enough then.
-RICE_TOLERANCE, WORTH_RICE = 1.04, 2**13
+# Rice codes may take this multiple of another coder's bytes, in a trial on so many non-zeros.
+_RICE_TOLERANCE, _TRIAL = 1.03, 2**13
+# With fewer non-zeros than this, their header counts, and any coder is quick enough.
+WORTH_RICE = 2**9
 
 Coded: TypeAlias = bytes | list[bytes]
+_Result = TypeVar("_Result")
 
 
 def write_segment(positions: Array, values: Array | None) -> bytes:
     """Code ascending positions within one segment, and their non-zero values if there are any."""
-    from fedcomp_kernels.coders import rangecoder, tablecoder
-
-    encode = tablecoder.encode if len(positions) >= _MANY else rangecoder.encode
-    return encode(positions, values)
+    coder = loaded().tablecoder if len(positions) >= _MANY else loaded().rangecoder
+    return coder.encode(positions, values) if len(positions) else b""
 
 
 def contexts_pay(shape: Shape, non_zeros: int) -> bool:
@@ -43,15 +43,13 @@ def contexts_pay(shape: Shape, non_zeros: int) -> bool:
 
 def write_matrix(integers: Array) -> Coded:
     """Code a small or valuable tensor, with contexts by row and column wherever they pay."""
-    from fedcomp_kernels.coders import matrixcoder
-
     flat, columns = integers.reshape(-1), math.prod(integers.shape[1:])
 
     def write(start: int) -> bytes:
         segment = flat[start : start + SEGMENT]
         is_dense = np.count_nonzero(segment) >= max(_DENSE * len(segment), _FEW)
         if is_dense and 1 < columns < len(segment):
-            return matrixcoder.encode(segment, columns)
+            return bytes(loaded().matrixcoder.encode(segment, columns))
         return _write_dense_segment(segment)
 
     return join_segments(parallel.each(write, _starts(len(flat)), len(flat)))
@@ -65,26 +63,37 @@ def write_sparse(positions: Array, values: Array | None, size: int) -> Coded:
     return write_segments(write_segment, positions, values, size)
 
 
-def write_for_many_readers(positions: Array, values: Array, size: int) -> Coded:
-    """Use Rice codes, which are far quicker to read, if a trial shows them to be about as small."""
+def write_for_many_readers(
+    positions: Array, values: Array, size: int, *, is_tried: bool = False
+) -> Coded:
+    """Use Rice codes, which are far quicker to read, if a trial shows them to be about as small.
+
+    If such a tensor ``is_tried`` already, and they were, there is no trial.
+    """
+    ricecoder = loaded().ricecoder
 
     def write(at: Array, found: Array) -> bytes:
-        first = max(len(at) - WORTH_RICE, 0) // 2
-        run = slice(first, first + WORTH_RICE)
-        trial = at[run] - at[run][:1], found[run]
-        quick = rice_coded(*trial)
-        is_small = quick and len(quick) <= RICE_TOLERANCE * len(write_segment(*trial))
-        return (rice_coded(at, found) if is_small else None) or write_segment(at, found)
+        if len(at) < WORTH_RICE or np.count_nonzero(abs(found) > ricecoder.LARGEST):
+            return write_segment(at, found)
+        if is_tried:
+            return ricecoder.encode(at, found)
+        is_whole, first = len(at) <= _TRIAL, (len(at) - _TRIAL) // 2
+        run = slice(first, first + _TRIAL)
+        trial = (at, found) if is_whole else (at[run] - at[first], found[run])
+        quick, slow = ricecoder.encode(*trial), write_segment(*trial)
+        is_small = len(quick) <= _RICE_TOLERANCE * len(slow)
+        if is_whole:
+            return quick if is_small else slow
+        return (ricecoder.encode if is_small else write_segment)(at, found)
 
     return write_segments(write, positions, values, size)
 
 
-def rice_coded(positions: Array, values: Array) -> bytes | None:
-    from fedcomp_kernels.coders import ricecoder
-
-    if len(positions) < WORTH_RICE or max(-int(values.min()), values.max()) > ricecoder.LARGEST:
-        return None
-    return ricecoder.encode(positions, values)
+def is_rice(coded: Coded) -> bool:
+    """Whether all of a field's segments are in Rice codes."""
+    ricecoder = loaded().ricecoder
+    segments = [coded] if isinstance(coded, bytes) else coded
+    return all(x[:1] in (ricecoder.MARK, ricecoder.SHORT_MARK) for x in segments)
 
 
 def write_segments(
@@ -102,36 +111,53 @@ def write_segments(
 
 
 def write_dense(integers: Array) -> Coded:
+    if len(integers) <= SEGMENT:
+        return _write_dense_segment(integers)
     segments = [integers[start : start + SEGMENT] for start in _starts(len(integers))]
     return join_segments(parallel.each(_write_dense_segment, segments, len(integers)))
 
 
 def _write_dense_segment(segment: Array) -> bytes:
-    positions = np.flatnonzero(segment != 0)
+    (positions,) = (segment != 0).nonzero()
     return write_segment(positions, segment[positions])
 
 
 def read_segments(
-    coded: object, size: int, use: Callable[[int, Array, Array], None], *, with_values: bool = True
-) -> None:
+    coded: object,
+    size: int,
+    use: Callable[[int, Array, Array], _Result],
+    *,
+    with_values: bool = True,
+) -> list[_Result]:
     """Call ``use`` with each segment's start, positions and values, perhaps in several threads."""
-    starts = _starts(size)
-    segments = [coded] if size <= SEGMENT else expect_list(coded, len(starts), "the segments")
+    if size <= SEGMENT:
+        return [use(0, *_read_segment(coded, size, with_values))]
+    segments = expect_list(coded, len(starts := _starts(size)), "the segments")
 
-    def read(start: int) -> None:
-        data = expect(segments[start // SEGMENT], bytes, "a coded segment")
+    def read(start: int) -> _Result:
         length = min(SEGMENT, size - start)
-        use(start, *coder_of(data).decode(data, length, with_values=with_values))
+        return use(start, *_read_segment(segments[start // SEGMENT], length, with_values))
 
-    parallel.each(read, starts, size if size > SEGMENT else 0)
+    return parallel.each(read, starts, size)
+
+
+def _read_segment(coded: object, size: int, with_values: bool) -> tuple[Array, Array]:
+    data = expect(coded, bytes, "a coded segment")
+    return coder_of(data).decode(data, size, with_values=with_values)
+
+
+def read_sparse(coded: object, size: int, *, with_values: bool = True) -> tuple[Array, Array]:
+    """Undo :func:`write_sparse`."""
+    if size <= SEGMENT:
+        return _read_segment(coded, size, with_values)
+    found = read_segments(
+        coded, size, lambda start, at, x: (at + start, x), with_values=with_values
+    )
+    return np.concatenate([at for at, _ in found]), np.concatenate([x for _, x in found])
 
 
 def read_positions(coded: object, size: int) -> Array:
-    found: dict[int, Array] = {}
-    read_segments(
-        coded, size, lambda start, at, _: found.update({start: at + start}), with_values=False
-    )
-    return np.concatenate([found[start] for start in _starts(size)])
+    return read_sparse(coded, size, with_values=False)[0]
 
 
 def add_into(integers: Array, coded: object) -> Array:
@@ -142,13 +168,11 @@ def add_into(integers: Array, coded: object) -> Array:
 
 def add_unless_wrapped(integers: Array, coded: object) -> bool:
     """As :func:`add_into`, but return whether every sum fitted the array's type."""
-    fitted: list[bool] = []
 
-    def add(start: int, positions: Array, values: Array) -> None:
-        fitted.append(backend.cpu().add_at(integers[start:], positions, values))
+    def add(start: int, positions: Array, values: Array) -> bool:
+        return backend.cpu().add_at(integers[start:], positions, values)
 
-    read_segments(coded, len(integers), add)
-    return all(fitted)
+    return all(read_segments(coded, len(integers), add))
 
 
 def add_multiples(values: Array, coded: object, step: float) -> None:

@@ -11,24 +11,95 @@ from numpy.typing import NDArray
 RUN = 256
 
 
-@dataclass(frozen=True, eq=False)
-class Difference:
-    """``values - base * step`` in float32, which kernels work out as they read it.
+@dataclass(eq=False, slots=True)
+class Centres:
+    """The float32 centres of a lattice's cells, which kernels work out as they read the integers.
 
-    Both arrays are flat and in one place. ``values`` is None for zeros. ``base`` holds integers
-    or float32. If ``via`` is a half-precision dtype, the product is rounded to it first.
+    Attributes
+    ----------
+    integers
+        Flat. Cell j runs from j to j + 1 steps. If it ``has_zeros``, 0 stands for zero, and the
+        positive cells count from 1.
+    ends
+        A centre up to the first number gives the third, and one from the second on the fourth.
+    scales
+        A factor for each row and each column, which are applied in that order, before the ends.
+    """
+
+    integers: Any
+    step: float
+    has_zeros: bool
+    ends: tuple[float, float, float, float]
+    scales: tuple[Any, Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.integers)
+
+
+@dataclass(eq=False, slots=True)
+class Difference:
+    """``values - sign * base`` in float32, which kernels work out as they read it.
+
+    Both are flat and in one place. ``base`` is float32 or :class:`Centres`. If ``via`` is a
+    half-precision dtype, the base is rounded to it first.
     """
 
     values: Any
     base: Any
-    step: float
+    sign: int
     via: np.dtype[Any] | None
     shape: tuple[int, ...]
 
     dtype = np.dtype(np.float32)
 
     def __len__(self) -> int:
-        return len(self.base)
+        return len(self.values)
+
+
+class ReplySums(NamedTuple):
+    """Sums over an operand, which is an update, and over the reply that it came from.
+
+    The reply is a Difference's ``values``, or else the operand itself.
+
+    Attributes
+    ----------
+    peak
+        The reply's largest magnitude. If that is not finite, nothing else here has a meaning.
+    low, high, spread
+        The reply's extremes, and the sum of its squared distances from its mean.
+    unchanged, zeros, kept_zeros
+        How many entries are zero in the update, in the reply, and in both.
+    mass, energy
+        The sums of the update's magnitudes and of its squares.
+    lines
+        Those two sums, for each row and then for each column.
+    """
+
+    peak: float
+    low: float
+    high: float
+    spread: float
+    unchanged: int
+    zeros: int
+    kept_zeros: int
+    mass: float
+    energy: float
+    lines: NDArray[np.float64]
+
+
+class Scaled(NamedTuple):
+    """A new flat float32 array, its largest magnitude, and the sum of its squares."""
+
+    values: Any
+    peak: float
+    energy: float
+
+
+class Sparse(NamedTuple):
+    """Ascending int32 positions, and the non-zero int32 at each."""
+
+    positions: Any
+    integers: Any
 
 
 class MagnitudeStats(NamedTuple):

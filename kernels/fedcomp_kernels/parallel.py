@@ -39,15 +39,19 @@ def one_thread() -> Iterator[None]:
 
 
 def each(
-    function: Callable[[_Item], _Result], items: Iterable[_Item], values: int
+    function: Callable[[_Item], _Result], items: Iterable[_Item], values: int, tensors: int = 0
 ) -> list[_Result]:
     """Map a function over items that hold this many values in all, keeping their order.
+
+    If each item is several tensors, say how many ``tensors`` there are in all.
 
     Items are drawn only a little ahead of the work, so a generator can bound its memory. The
     threads end with the call, which makes it safe to fork afterwards.
     """
-    are_small = isinstance(items, Sized) and values < _WORTH_A_THREAD * len(items)
-    if values < _WORTHWHILE or are_small or (count := threads()) == 1:
+    are_unfit = isinstance(items, Sized) and (
+        len(items) == 1 or values < _WORTH_A_THREAD * (tensors or len(items))
+    )
+    if values < _WORTHWHILE or are_unfit or (count := threads()) == 1:
         return [function(item) for item in items]
     results: list[_Result] = []
     running: deque[Future[_Result]] = deque()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import noise
-from .operands import Difference, MagnitudeStats
+from .operands import Centres, Difference, MagnitudeStats
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -31,18 +31,39 @@ def top_level(bits: int) -> int:
 
 
 def materialize(x: Any, part: Any = slice(None)) -> Floats:
-    """Return an array or a :class:`Difference`, or the part that an index selects, as float32."""
+    """Return an operand, or the part that an index selects, as float32."""
+    if isinstance(x, Centres):
+        return _centres(x, part)
     if not isinstance(x, Difference):
         return np.asarray(x[part], np.float32)
-    base: Floats = x.base[part].astype(np.float32)
-    base *= np.float32(x.step)
-    if x.via is not None:
-        limit = LARGEST_HALF[x.via.name]
-        base = np.clip(base, -limit, limit).astype(x.via).astype(np.float32)
-    values = np.float32(0) if x.values is None else np.asarray(x.values[part], np.float32)
+    return subtract(x, part, materialize(x.base, part))
+
+
+def subtract(x: Difference, part: Any, base: Floats) -> Floats:
+    """Return a part of a Difference, given that part of its base."""
+    base = rounded_to(base, x.via)
     with np.errstate(over="ignore", invalid="ignore"):
-        np.subtract(values, base, out=base)
-    return base
+        return np.asarray(x.values[part], np.float32) - (base if x.sign > 0 else -base)
+
+
+def rounded_to(x: Floats, half: np.dtype[Any] | None) -> Floats:
+    if half is None:
+        return x
+    limit = LARGEST_HALF[half.name]
+    return np.clip(x, -limit, limit).astype(half).astype(np.float32)
+
+
+def _centres(x: Centres, part: Any) -> Floats:
+    integers, (bottom, top, low, high) = x.integers[part], np.float32(x.ends)
+    cells = integers.astype(np.float32) - ((integers > 0) & x.has_zeros)
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = (cells + np.float32(0.5)) * np.float32(x.step)
+        values[(integers == 0) & x.has_zeros] = 0
+        if x.scales:
+            rows, columns = np.divmod(np.arange(len(x))[part], len(x.scales[1]))
+            values = values * x.scales[0][rows] * x.scales[1][columns]
+    values = np.where(values <= bottom, low, values)
+    return np.where(values >= top, high, values)
 
 
 def magnitude_stats(x: Any) -> MagnitudeStats:

@@ -20,7 +20,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 # Twice the width of the registers would leave too few of them for a loop with many sums.
 LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
 
-_INT32 = ir.IntType(32)
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _LANE_NUMBERS = ir.Constant(ir.VectorType(_INT32, LANES), list(range(LANES)))
 _Emit = Callable[..., Any]
 
@@ -135,9 +135,29 @@ def mask_bits(_: Any, mask: Any) -> Any:
     """Return a mask as the low bits of a word, with the first lane lowest."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return builder.zext(builder.bitcast(args[0], ir.IntType(LANES)), ir.IntType(64))
+        return builder.zext(builder.bitcast(args[0], ir.IntType(LANES)), _INT64)
 
     return types.uint64(mask), emit
+
+
+@intrinsic
+def load_word(_: Any, data: Any, start: Any) -> Any:
+    """Read eight bytes from anywhere in a byte array, as a little-endian word."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(_word_pointer(context, builder, data, *args), align=1, typ=_INT64)
+
+    return types.uint64(data, types.intp), emit
+
+
+@intrinsic
+def store_word(_: Any, data: Any, start: Any, word: Any) -> Any:
+    """Undo :func:`load_word`."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.store(args[2], _word_pointer(context, builder, data, *args[:2]), align=1)
+
+    return types.none(data, types.intp, types.uint64), emit
 
 
 def _reduction(of_floats: str, of_integers: str) -> Any:
@@ -208,6 +228,8 @@ _binary([max], _choice(">"))
 _binary([operator.eq], _comparison("=="), is_test=True)
 _binary([operator.ne], _comparison("!="), is_test=True)
 _binary([operator.gt], _comparison(">"), is_test=True)
+_binary([operator.ge], _comparison(">="), is_test=True)
+_binary([operator.le], _comparison("<="), is_test=True)
 type_callable(abs)(lambda _: lambda x: x if isinstance(x, Vector) and _is_float(x.dtype) else None)
 lower_builtin(abs, Vector)(lambda _, builder, __, args: _each_lane(builder, "fabs", args[0]))
 
@@ -249,6 +271,11 @@ def _pointer(context: Any, builder: Any, kind: Any, array: Any, start: Any, coun
             cgutils.do_boundscheck(context, builder, index, fields.nitems)
     vector = context.get_value_type(Vector(kind.dtype))
     return builder.bitcast(builder.gep(fields.data, [start]), vector.as_pointer())
+
+
+def _word_pointer(context: Any, builder: Any, kind: Any, data: Any, start: Any) -> Any:
+    pointer = _pointer(context, builder, kind, data, start, start.type(8))
+    return builder.bitcast(pointer, _INT64.as_pointer())
 
 
 def _suffix(kind: Any) -> str:

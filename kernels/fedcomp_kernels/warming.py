@@ -10,7 +10,7 @@ import numpy as np
 from . import cpu
 from .coders import bitstreams, matrixcoder, rangecoder, ricecoder, tablecoder
 from .cpu.shuffle import shuffled
-from .operands import Difference
+from .operands import Centres, Difference
 
 _SIDE = 64
 
@@ -27,7 +27,6 @@ def _measure(x: np.typing.NDArray[np.float32]) -> None:
     cpu.dot(x, x)
     cpu.change_sums(x, x)
     cpu.regress([x, x, x], None)
-    cpu.reply_sums(x, Difference(x, x, 1, None, x.shape), _SIDE, 1, 1)
     cpu.add_weighted(x.copy(), x, 1)
     for y in x, x.astype(np.float64):
         cpu.all_near(y, y, 1.0)
@@ -42,18 +41,25 @@ def _measure(x: np.typing.NDArray[np.float32]) -> None:
 def _round(x: np.typing.NDArray[np.float32]) -> None:
     ones = np.ones(_SIDE, np.float32)
     cpu.line_codes(np.ones(_SIDE), 1, 1.0, 1.0)
-    cpu.scale_in_place(cpu.scale_lines(x, ones, ones)[0], ones, ones)
-    cpu.sparse_dots(x, *cpu.round_sparse(x, 1, 0))
+    cpu.scale_in_place(x.copy(), ones, ones, 0)
+    cpu.take_outliers([x.copy()], [1.0], [1.0])
+    cpu.round_sparse(x, 1, 0)
     cpu.unpack_dequantize(*cpu.quantize_pack(x, 4, _SIDE, 0), 4, _SIDE, len(x))
-    cpu.fold_and_round(x, _SIDE, 0, 1)
-    sums, cells = cpu.fold(x, _SIDE, 0), cpu.cells(x, 1, False)
+    cpu.fold_and_round([x], [_SIDE], [0], [1], len(x))
+    (sums,), cells = cpu.fold([x], [_SIDE], [0]), cpu.cells(x, 1, False)
     cpu.unfold(sums, len(x), 0)
     cpu.unfold(cells.astype(np.int8), len(x), 0)
     ends, _ = cpu.cell_ends(-1, 1, 1, False)
+    operands: list[object] = [x]
     for integers in map(cells.astype, (np.int8, np.int16, np.int32)):
         cpu.multiples(integers, 1)
-        cpu.cell_centres(integers, 1, False, ones[:4])
+        cpu.materialize(centres := Centres(integers, 1, False, (-1, 1, -1, 1)))
         cpu.cell_moves(x, integers, 1, False, 0, ends)
+        operands.append(Difference(x, centres, 1, None, x.shape))
+    for operand in operands:
+        cpu.reply_sums([operand], [_SIDE])
+        cpu.find_zeros([operand])
+        cpu.scale_lines([operand], [ones], [ones])
 
 
 def _code(positions: np.typing.NDArray[np.int32]) -> None:

@@ -9,7 +9,7 @@ from flwr.serverapp.strategy import FedAdam, FedAvg
 from torch import nn
 
 import fedcomp
-from fedcomp._flower.records import to_arrays
+from fedcomp._flower.records import to_arrays, to_record
 from fedcomp.testing import Federation
 from helpers import assert_same_model, normal, relative_error
 from lab import one_example
@@ -117,7 +117,27 @@ def test_sketches_spare_the_same_lines_on_the_device(device, request, preset):
     assert traffic.rounds[-1].bytes_up < (3000 if preset == "max" else 4000)
 
 
-@pytest.mark.parametrize("uplink", [None, "quantize", "topk"])
+def awkward_updates(layers):
+    """Each kind of weight that the lossy coder treats apart, a vector and a counter."""
+    start, moves = {}, {}
+    for i in range(layers):
+        update, chance = normal(64, 48, seed=[i, 1], scale=0.002), normal(64, 48, seed=[i, 2])
+        kinds = {
+            "plain": update,
+            "outlier": np.where(chance == chance.max(), 0.03, update),
+            "few still": update * (chance > -2.8),
+            "still rows": update * (chance[:, :1] > -1),
+            "sparse": update * (chance > 1.5),
+            "vector": update[0],
+        }
+        for kind, move in kinds.items():
+            start[f"{i} {kind}"] = normal(*move.shape, seed=[i, len(start)], scale=0.1)
+            moves[f"{i} {kind}"] = move.astype(np.float32)
+        start[f"{i} count"], moves[f"{i} count"] = np.array(i), np.array(1)
+    return start, moves
+
+
+@pytest.mark.parametrize("uplink", [None, "quantize"])
 def test_launches_and_waits_do_not_grow_with_the_number_of_tensors(
     device, copied, monkeypatch, uplink
 ):
@@ -127,10 +147,27 @@ def test_launches_and_waits_do_not_grow_with_the_number_of_tensors(
     monkeypatch.setattr(
         KernelInterface, "__getitem__", lambda k, g: launches.append(k) or getitem(k, g)
     )
-    for layers in 8, 16:  # Enough that both have bases of each integer width.
-        shape = {"layers": layers, "width": 20}
-        run(federation(device, **shape), network(**shape), rounds=1, uplink=uplink)
+    monkeypatch.setattr("fedcomp._compressors.base._SMALL", 1000)
+
+    def last_model(layers, stays):
+        (start, moves), app = awkward_updates(layers), ClientApp(mods=[fedcomp.compression_mod])
+
+        @app.train()
+        def train(message, context):
+            sent = fedcomp.to_state_dict(message.content["arrays"], device)
+            trained = {n: x + torch.tensor(moves[n], device=device) for n, x in sent.items()}
+            if not stays:
+                trained = {name: x.cpu().numpy() for name, x in trained.items()}
+            arrays = fedcomp.from_state_dict(trained)
+            return Message(RecordDict({"arrays": arrays, "m": one_example()}), reply_to=message)
+
+        strategy = fedcomp.CompressedStrategy(FedAvg(**ALONE), uplink=uplink, seed=0)
+        return to_arrays(strategy.start(Federation(app, 1), to_record(start), 1).arrays)
+
+    for layers in 1, 3:
+        found = last_model(layers, True)
         counts.append((len(launches), len(copied)))
+        assert_same_model(found, last_model(layers, False))
         del launches[:], copied[:]
     assert counts[0] == counts[1]
     assert min(counts[0]) > 0

@@ -92,6 +92,7 @@ OTHER_METHODS = {
     "entropy(bits=3)": lambda: normal(60, 70),
     "sketch(bits=0.1)": with_outliers,
     "fold(times=4)": with_outliers,
+    "sketch(bits=1.2)": lambda: normal(60, 70),
 }
 LARGE_SPECS = [
     "topk(sparse_rate=0.3, values=entropy(bits=0.3, rounding=nearest))",

@@ -132,9 +132,8 @@ def matrix_coded(data, size):
 
 
 def rice_coded(data, size):
-    mark, count, large, *lengths = struct.unpack_from("<B5I", data)
-    assert mark == 0xC2
-    at = 21
+    header = struct.Struct({0xC2: "<x5I", 0xC3: "<x5H"}[data[0]])
+    (count, large, *lengths), at = header.unpack_from(data), header.size
 
     def bits(length):
         nonlocal at
@@ -157,8 +156,10 @@ def rice_coded(data, size):
     return integers
 
 
-def test_rice_codes():
-    (_, columns, *_, coded), _ = parts_and_values("sketch(bits=1.2)", 100_000)
+@pytest.mark.parametrize(("size", "mark"), [(5000, 0xC3), (250_000, 0xC2)])
+def test_rice_codes(size, mark):
+    (_, columns, *_, coded), _ = parts_and_values("sketch(bits=1.2)", size)
+    assert coded[0] == mark
     found = rice_coded(coded, 64 * columns)
     assert abs(found).max() > 1
     np.testing.assert_array_equal(found, add_into(np.zeros(len(found), int), coded))

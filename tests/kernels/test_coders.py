@@ -105,7 +105,7 @@ def test_rice_codes_round_trip_and_triton_writes_the_same_bytes(name, device):
     data = ricecoder.encode(positions, values)
     np.testing.assert_array_equal(ricecoder.decode(data, 2**22), (positions, values))
     gpu = importlib.import_module("fedcomp_kernels.gpu")
-    ((found, _),) = gpu.rice_encode([[torch.tensor(x, device=device) for x in RICE_CASES[name]]])
+    (found,) = gpu.rice_encode([[torch.tensor(x, device=device) for x in RICE_CASES[name]]])
     assert found == data
 
 
@@ -115,9 +115,7 @@ def test_segments_that_triton_codes_together_are_as_they_are_alone(device, seed)
     cases = [cases[i] for i in np.random.default_rng(seed).permutation(len(cases))]
     gpu = importlib.import_module("fedcomp_kernels.gpu")
     coded = gpu.rice_encode([[torch.tensor(x, device=device) for x in case] for case in cases])
-    for (data, large), (positions, values) in zip(coded, cases, strict=True):
-        assert data == ricecoder.encode(positions, values)
-        np.testing.assert_array_equal(large, abs(values[abs(values) > 1]))
+    assert coded == [ricecoder.encode(*case) for case in cases]
 
 
 @pytest.mark.parametrize("step", [2.5, 3.3, 4.3])

@@ -68,7 +68,6 @@ def test_a_large_sketch_is_coded_on_the_device_where_rice_codes_pay(
     device, copied, monkeypatch, bits
 ):
     monkeypatch.setattr("fedcomp._wire.integers.SEGMENT", 2**14)
-    monkeypatch.setattr("fedcomp._wire.integers.WORTH_RICE", 2**9)
     model = {"x": torch.tensor(normal(200, 200), device=device)}
     data = fedcomp.encode(model, f"sketch(bits={bits})", seed=0)
     assert (sum(copied) < 40_000) == (bits < 1)
@@ -78,8 +77,7 @@ def test_a_large_sketch_is_coded_on_the_device_where_rice_codes_pay(
 @pytest.mark.parametrize("bits", [0.6, 16])
 def test_sketches_keep_their_places_over_several_waves(device, copied, monkeypatch, bits):
     monkeypatch.setattr("fedcomp._wire.integers.SEGMENT", 2**13)
-    monkeypatch.setattr("fedcomp._wire.integers.WORTH_RICE", 2**9)
-    monkeypatch.setattr("fedcomp._wire.independent._WAVE", 2**11)
+    monkeypatch.setattr("fedcomp_kernels.gpu.wave_size", lambda _: 15_000)
     model = {
         str(i): torch.tensor(normal(rows, 100, seed=i), device=device)
         for i, rows in enumerate([70, 200, 3, 90])

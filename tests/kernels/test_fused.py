@@ -3,23 +3,9 @@
 import numpy as np
 import pytest
 
-from fedcomp._arrays import profile
-from fedcomp_kernels import cpu, folding
-from fedcomp_kernels.operands import Difference
+from fedcomp_kernels import cpu
+from fedcomp_kernels.operands import Centres
 from helpers import assert_identical, normal
-
-SHAPES = pytest.mark.parametrize("shape", [(1, 2), (700,), (33, 65), (300, 2500), (3, 4, 50)])
-
-
-@SHAPES
-@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
-def test_a_profile_in_one_pass_is_that_of_many(shape, size):
-    base, step = np.rint(normal(*shape, scale=9)).astype(np.int8), float(np.float32(size / 8))
-    reply = base * np.float32(step) + normal(*shape, seed=1, scale=size / 9) * (base % 3 == 1)
-    update = Difference(reply.reshape(-1), base.reshape(-1), step, None, shape)
-    fused = vars(profile.profiles({"": reply}, {"": update})[""])
-    for name, expected in vars(profile._by_blocks({"": reply}, {"": update})[""]).items():
-        np.testing.assert_allclose(fused[name], expected, rtol=0 if type(expected) is int else 1e-3)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -35,11 +21,7 @@ def test_scaling_by_lines():
     x, rows, columns = normal(37, 301), normal(37, seed=1), normal(301, seed=2)
     rows[3] = 0
     expected = (x * rows[:, None] * columns + np.float32(0)).reshape(-1)
-    scaled, peaks, energy = cpu.scale_lines(x.reshape(-1), rows, columns)
-    assert_identical(scaled, expected)
-    assert energy == pytest.approx(np.sum(expected.astype(float) ** 2))
-    assert_identical(peaks, abs(expected).reshape(37, -1).max(axis=1))
-    assert cpu.scale_in_place(x.reshape(-1), rows, columns) == peaks.max()
+    assert cpu.scale_in_place(x.reshape(-1), rows, columns) == abs(expected).max()
     assert_identical(x.reshape(-1), expected)
 
 
@@ -50,7 +32,7 @@ def test_cells_and_their_centres(has_zeros):
     np.testing.assert_array_equal(integers, np.floor(4 * x) + (x > 0) * has_zeros)
     centres = (np.floor(4 * x) + 0.5) / 4 * (x != 0)
     expected = np.select([centres <= -1.125, centres >= 2.125], [-7, 9], centres)
-    found = cpu.cell_centres(integers, 0.25, has_zeros, np.float32([-1.125, 2.125, -7, 9]))
+    found = cpu.materialize(Centres(integers, 0.25, has_zeros, (-1.125, 2.125, -7, 9)))
     np.testing.assert_array_equal(found, expected)
 
 
@@ -89,35 +71,13 @@ def test_a_sum_that_wraps_is_reported():
     assert not cpu.add_at(np.int8([0, 127]), np.int32([1]), np.int32([1]))
 
 
-def test_dots_with_a_sparse_vector():
-    x, integers = normal(5001), np.rint(normal(5001, seed=1)).astype(np.int32)
-    found = cpu.sparse_dots(x, np.flatnonzero(integers), integers[integers != 0])
-    assert found == pytest.approx([x.astype(float) @ integers, integers @ integers])
-
-
-@pytest.mark.parametrize(
-    ("size", "columns"), [(64, 1), (1000, 3), (40_001, 626), (70_000, 515), (1_100_000, 17_188)]
-)
-@pytest.mark.parametrize("factor", [1e-9, 0.3, 1, 77.7])
-def test_folding_and_rounding_at_once_equals_one_after_the_other(size, columns, factor):
-    # Whole numbers give sums that are multiples of an eighth, so a factor of 1 meets many ties.
-    x = np.rint(normal(size, scale=2))
-    sums = folding.fold(x, columns, 5)
-    levels = np.rint(sums * np.float32(factor)).astype(np.int32)
-    positions, integers, overlap, squares = cpu.fold_and_round(x, columns, 5, factor)
-    np.testing.assert_array_equal(positions, np.flatnonzero(levels))
-    assert_identical(integers, levels[levels != 0])
-    wide = levels.astype(float)
-    assert (overlap, squares) == pytest.approx((wide @ sums, wide @ wide))
-
-
 def test_line_codes_scale_far_lines_or_all():
     energies = 3 * np.array([1, 0, 4, 2.0**-8, 2.0**20])
     codes, sums = cpu.line_codes(energies, 3, 3.5, 1.5)
     assert codes.tolist() == [[0, 0, 0, -5, 17], [0, 0, 1, -5, 17]]
     scales, moving = np.exp2(codes[:, energies > 0]), np.tile(energies[energies > 0] / 3, (2, 1))
     expected = [x.sum(axis=1) for x in (scales, moving, moving / scales, scales / moving)]
-    np.testing.assert_allclose(sums.T, expected)
+    np.testing.assert_allclose(np.transpose(sums), expected)
 
 
 @pytest.mark.parametrize("has_zeros", [False, True])
@@ -125,7 +85,7 @@ def test_line_codes_scale_far_lines_or_all():
 def test_the_ends_of_a_range_are_its_cells_and_their_centres(within, has_zeros):
     largest = np.finfo(np.float32).max
     cells = cpu.cells(np.clip(within, -float(largest), float(largest)).astype("f"), 0.25, has_zeros)
-    centres = cpu.cell_centres(cells, 0.25, has_zeros, np.float32([-np.inf, np.inf] * 2))
+    centres = cpu.materialize(Centres(cells, 0.25, has_zeros, (-np.inf, np.inf) * 2))
     expected = tuple(cells), tuple(centres.astype(float).clip(*within))
     assert cpu.cell_ends(*within, 0.25, has_zeros) == expected
 

@@ -3,12 +3,11 @@
 A step is in standard deviations of the sums. Noise is a variance over the values' mean square.
 """
 
+import bisect
 import functools
 import math
 
 import numpy as np
-
-from fedcomp._arrays.tensors import Array
 
 # Coarser steps would save a tenth more, but would magnify a tensor's largest values. So past this
 # one, values are folded instead.
@@ -20,22 +19,22 @@ _FINEST_STEP = 2.0**-4
 def step_for(noise: float) -> float:
     """Return the step that adds this noise to sums of one value each."""
     steps, noises, _ = _table()
-    return float(np.interp(noise, noises, steps)) if noise > noises[0] else math.sqrt(12 * noise)
+    return _interpolate(noise, noises, steps) if noise > noises[0] else math.sqrt(12 * noise)
 
 
 def folds_for(noise: float) -> int:
     """Return how many values a sum should hold."""
-    return math.ceil((1 + noise) / (1 + float(_table()[1][-1])))
+    return math.ceil((1 + noise) / (1 + _table()[1][-1]))
 
 
 def bits_for(noise: float) -> float:
     """Return the bits a value that this noise takes."""
     _, noises, bits = _table()
     if noise < noises[0]:
-        return float(bits[0] + math.log2(noises[0] / noise) / 2)
+        return bits[0] + math.log2(noises[0] / noise) / 2
     coarse, logs = _coarse_noise_and_logs()
     folds = max((1 + noise) / (1 + coarse), 1)
-    return float(np.interp(math.log(min(noise, coarse)), logs, bits)) / folds
+    return _interpolate(math.log(min(noise, coarse)), logs, bits) / folds
 
 
 @functools.lru_cache(maxsize=64)
@@ -48,14 +47,21 @@ def noise_at(bits: float) -> float:
     return float(2**high)
 
 
+def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:
+    """As ``np.interp``, which takes several times as long for one number."""
+    i = bisect.bisect(xs, x, 1, len(xs) - 1)
+    share = min(max((x - xs[i - 1]) / (xs[i] - xs[i - 1]), 0), 1)
+    return ys[i - 1] + share * (ys[i] - ys[i - 1])
+
+
 @functools.cache
-def _coarse_noise_and_logs() -> tuple[float, Array]:
+def _coarse_noise_and_logs() -> tuple[float, list[float]]:
     steps, noises, _ = _table()
-    return float(np.interp(_COARSE_STEP, steps, noises)), np.log(noises)
+    return _interpolate(_COARSE_STEP, steps, noises), list(map(math.log, noises))
 
 
 @functools.cache
-def _table() -> tuple[Array, Array, Array]:
+def _table() -> tuple[list[float], list[float], list[float]]:
     """Return ascending steps, with the noise and the entropy of each."""
     steps, noises, bits = np.geomspace(_FINEST_STEP, LARGEST_STEP, 80), [], []
     for step in steps:
@@ -66,4 +72,4 @@ def _table() -> tuple[Array, Array, Array]:
         noises.append(shares @ levels**2 / correlation**2 - 1)
         zeros = 1 - shares.sum()
         bits.append(-zeros * math.log2(zeros) - shares @ np.log2(shares / 2))
-    return steps, np.array(noises), np.array(bits)
+    return steps.tolist(), list(map(float, noises)), list(map(float, bits))

@@ -1,20 +1,19 @@
 """Scales rows and columns for a coder that adds the same noise to every entry.
 
-For a given rate, the total noise is least if each line is divided by the root of its size.
+For a given rate, the total noise is least if each line is divided by the root of its size. A line's
+scale is 2 to the power of half its code. A *still* line is all zeros, and gets no noise.
 """
 
-import functools
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcomp._arrays import backend, lines, tensors
+from fedcomp._arrays import backend, lines
 from fedcomp._arrays.profile import LineSums
-from fedcomp._arrays.tensors import Array, Shape, Tensor
+from fedcomp._arrays.tensors import Array, Shape
 from fedcomp._wire.fields import PayloadError, expect_list
-from fedcomp._wire.integers import add_into, read_positions, write_dense, write_sparse
+from fedcomp._wire.integers import read_positions, read_sparse, write_sparse
 
 from . import normal_rounding
 
@@ -28,82 +27,75 @@ _BITS_OF_A_CODE = 2
 _DROWNED = 6
 
 
-@dataclass(frozen=True, eq=False)
-class Whitening:
-    """Each array has the rows and then, unless the tensor is a vector, the columns.
+class Whitening(NamedTuple):
+    """How one tensor is scaled.
 
-    A line's scale is 2 to the power of half its code. A line that is ``still`` is all zeros, and
-    gets no noise.
+    Attributes
+    ----------
+    factors
+        Those of the rows and of the columns, which whiten it.
+    gain
+        The mean square of what :func:`restore` does to the entries.
+    moving
+        The share of the entries that are in no still line.
     """
 
-    shape: Shape
+    field: list[Any] | None
+    factors: tuple[Array, Array]
+    gain: float
+    moving: float
+
+
+class _Axis(NamedTuple):
     codes: Array
-    still: Array
+    gain: float
+    moving: float
 
-    @classmethod
-    def choose(cls, shape: Shape, sums: tuple[LineSums, LineSums], noise: float) -> "Whitening":
-        codes = [_codes(axis.energy, math.prod(shape), noise) for axis in sums]
-        return cls(shape, np.concatenate(codes), np.concatenate([x.mass == 0 for x in sums]))
 
-    @classmethod
-    def read(cls, field: object, shape: Shape) -> "Whitening":
-        count = lines.count(shape)
-        codes, still = np.zeros(count, np.int32), np.zeros(count, bool)
-        if field is not None:
-            coded, positions = expect_list(field, 2, "the scales")
-            add_into(codes, coded)
-            still[read_positions(positions, count)] = True
-        if codes.min(initial=0) < -_LARGEST_CODE or codes.max(initial=0) > _LARGEST_CODE:
+def choose(shape: Shape, sums: tuple[LineSums, LineSums], noise: float) -> Whitening:
+    rows, columns = (_choose_axis(axis.energy, math.prod(shape), noise) for axis in sums)
+    codes, moving = np.concatenate([rows.codes, columns.codes]), rows.moving * columns.moving
+    (where,), field = codes.nonzero(), None
+    if len(where) or moving < 1:
+        (still,) = (
+            np.concatenate([x.mass == 0 for x in sums]).nonzero() if moving < 1 else [where[:0]]
+        )
+        field = [
+            write_sparse(where, codes[where], len(codes)),
+            write_sparse(still, None, len(codes)),
+        ]
+    factors = lines.factors(_SCALES.take(_LARGEST_CODE - codes), shape)
+    return Whitening(field, factors, rows.gain * columns.gain, moving)
+
+
+def restore(x: Array, field: object, shape: Shape, offset: float) -> float:
+    """Undo the whitening of a flat float32 array in place, and add an offset. Return the peak."""
+    scales = np.ones(count := lines.count(shape), np.float32)
+    if field is not None:
+        coded, still = expect_list(field, 2, "the scales")
+        where, codes = read_sparse(coded, count)
+        places = (codes + _LARGEST_CODE).astype(np.uint64)  # A negative one becomes huge.
+        if np.count_nonzero(places > 2 * _LARGEST_CODE):
             raise PayloadError(f"a scale's code is beyond {_LARGEST_CODE}")
-        return cls(shape, codes, still)
-
-    def write(self) -> list[Any] | None:
-        if not (self.codes.any() or self.still.any()):
-            return None
-        still = write_sparse(np.flatnonzero(self.still), None, len(self.still))
-        return [write_dense(self.codes), still]
-
-    def divide(self, x: Tensor) -> tuple[Tensor, Array, float]:
-        """Return the whitened tensor as float32, its peaks and its energy."""
-        return lines.scaled_with_sums(x, *lines.split(_scales(-self.codes), self.shape))
-
-    def restore(self, x: Array) -> float:
-        """Undo :meth:`divide` in place, and return the peak."""
-        return lines.scale_in_place(x, *self._factors)
-
-    @property
-    def gain(self) -> float:
-        """The mean square of what :meth:`restore` does to the entries."""
-        return math.prod(tensors.energy(x) / len(x) for x in self._factors if len(x))
-
-    @functools.cached_property
-    def _factors(self) -> tuple[Array, Array]:
-        return lines.split(_scales(self.codes) * ~self.still, self.shape)
+        scales[where] = _SCALES[places]
+        if still != b"":
+            scales[read_positions(still, count)] = 0
+    return backend.cpu().scale_in_place(x, *lines.factors(scales, shape), offset)
 
 
-class _Sums(NamedTuple):
-    """Over the lines that move: squared scales, energies, and their quotients both ways."""
-
-    scales: float
-    energy: float
-    whitened: float
-    inverses: float
-
-
-def _scales(codes: Array) -> Array:
-    return np.asarray(_SCALES.take(codes + _LARGEST_CODE))
-
-
-def _codes(energies: Array, size: int, noise: float) -> Array:
+def _choose_axis(energies: Array, size: int, noise: float) -> _Axis:
     """Scale all of an axis's lines if that saves more than the codes take, and else only a few."""
     moving = energies[energies > 0]
     if not (count := len(moving)):
-        return np.zeros(len(energies), np.int32)
+        return _Axis(np.zeros(len(energies), np.int32), 1, 1)
     moving.partition(count // 2)
-    both, sums = backend.cpu().line_codes(energies, moving[count // 2], _FAR, _NEAR)
-    few, every = (_Sums(*x) for x in sums.tolist())
-    gains = (x.scales * x.whitened / count / x.energy for x in (few, every))
-    bits = [normal_rounding.bits_for(noise / gain) for gain in gains]
-    pays = size * (bits[0] - bits[1]) > _BITS_OF_A_CODE * count
-    is_drowned = few.whitened * few.inverses > _DROWNED * count**2
-    return np.asarray(both[int(pays or is_drowned)].clip(-_LARGEST_CODE, _LARGEST_CODE))
+    codes, sums = backend.cpu().line_codes(energies, moving[count // 2], _FAR, _NEAR)
+    # Over the lines that move: squared scales, energies, and their quotients both ways.
+    few, every = (
+        normal_rounding.bits_for(noise * count * energy / scales / whitened)
+        for scales, energy, whitened, _ in sums
+    )
+    *_, whitened, inverses = sums[0]
+    pays = size * (few - every) > _BITS_OF_A_CODE * count
+    chosen = int(pays or whitened * inverses > _DROWNED * count**2)
+    return _Axis(codes[chosen], sums[chosen][0] / len(energies), count / len(energies))

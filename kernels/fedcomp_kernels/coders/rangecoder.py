@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
-from numpy import int32, int64, uint8, uint32, uint64
+from numpy import int32, int64, uint32, uint64
 from numpy.typing import NDArray
 
 from fedcomp_kernels.jit import compiled, frozen, inlined
@@ -24,6 +24,7 @@ _MODELS = _SIGNS + 8
 FRESH = 0x8000 << 8
 # One non-zero takes under 200 decisions of at most 16 bits.
 WORDS_PER_ENTRY = 128
+_WORD = np.dtype(">u4")
 
 
 def operands(positions: NDArray[Any], values: NDArray[Any] | None) -> tuple[NDArray[Any], ...]:
@@ -39,7 +40,7 @@ def encode(positions: NDArray[Any], values: NDArray[Any] | None) -> bytes:
     at, integers = operands(positions, values)
     if not len(at):
         return b""
-    return written(lambda out: _encode(at, integers, np.full(_MODELS, FRESH, int32), out), len(at))
+    return written(lambda out: _encode(at, integers, out), len(at))
 
 
 def written(write: Callable[[NDArray[np.uint32]], int], room: int) -> bytes:
@@ -48,14 +49,12 @@ def written(write: Callable[[NDArray[np.uint32]], int], room: int) -> bytes:
     while True:
         out = np.empty(room + WORDS_PER_ENTRY, uint32)
         if (used := write(out)) >= 0:
-            return out[:used].astype(">u4").tobytes().rstrip(b"\0")
+            return out[:used].astype(_WORD).tobytes().rstrip(b"\0")
         room *= 4
 
 
 def as_words(data: bytes) -> NDArray[np.uint32]:
-    padded = np.zeros(len(data) // 4 + 2, ">u4")
-    padded.view(uint8)[: len(data)] = np.frombuffer(data, uint8)
-    return padded.astype(uint32)
+    return np.frombuffer(data + bytes(8 - len(data) % 4), _WORD).astype(uint32)
 
 
 def decode(
@@ -69,7 +68,7 @@ def decode(
     if count > size:
         raise ValueError(f"the stream holds {count} non-zeros, but the tensor has {size} values")
     positions, values = np.empty(count, int32), np.empty(count if with_values else 0, int64)
-    used = _decode(words, size, np.full(_MODELS, FRESH, int32), positions, values)
+    used = _decode(words, size, positions, values)
     if used < 0:
         raise ValueError(f"the stream runs past the tensor's {size} values")
     if 4 * used < len(data):
@@ -159,9 +158,9 @@ def finish(coder: Any, out: Any) -> Any:
 
 
 @compiled
-def _encode(positions: Any, values: Any, models: Any, out: Any) -> int:
+def _encode(positions: Any, values: Any, out: Any) -> int:
     """Return the number of words written, or -1 if ``out`` is too short."""
-    coder = uint64(0), uint64(2**64 - 1), 0
+    coder, models = (uint64(0), uint64(2**64 - 1), 0), np.full(_MODELS, FRESH, int32)
     exponent = _exponent(len(positions) + 1)
     coder = put_plain(coder, out, exponent, 5)
     coder = put_plain(coder, out, len(positions) + 1, exponent)
@@ -243,9 +242,9 @@ def _decode_count(words: Any) -> int:
 
 
 @compiled
-def _decode(words: Any, size: int, models: Any, positions: Any, values: Any) -> int:
+def _decode(words: Any, size: int, positions: Any, values: Any) -> int:
     """Return the number of words read, or -1 on a position outside the tensor."""
-    coder, _ = _open(words)
+    (coder, _), models = _open(words), np.full(_MODELS, FRESH, int32)
     previous, gap_average, magnitude_average, signs = int64(-1), 0, 0, 0
     for i in range(len(positions)):
         coder, gap_average, distance = get_number(coder, words, models, _GAPS, gap_average)

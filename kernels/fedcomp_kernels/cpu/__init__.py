@@ -12,24 +12,25 @@ from numpy import float32, int32, uint8, uint32
 from numpy.typing import NDArray
 
 from fedcomp_kernels import noise, parallel, reference
+from fedcomp_kernels.coders import ricecoder
 from fedcomp_kernels.jit import frozen
-from fedcomp_kernels.operands import RUN, MagnitudeStats, Segment
-from fedcomp_kernels.reference import Bytes, Floats, largest, materialize, packed_size, top_level
+from fedcomp_kernels.operands import RUN, MagnitudeStats, Segment, Sparse
+from fedcomp_kernels.reference import Bytes, Floats, largest, packed_size, top_level
 
 from . import loops
 from .folding import fold, fold_and_round, unfold
 from .integers import (
     add_at,
     add_multiples_at,
-    cell_centres,
     cell_ends,
     cell_moves,
     cells,
     multiples,
 )
+from .reading import find_zeros, materialize
 from .relations import all_near, all_whole, common_total, has_two_values
 from .response import errors_and_move, regress
-from .scaling import line_codes, scale_in_place, scale_lines
+from .scaling import line_codes, scale_in_place, scale_lines, take_outliers
 from .sums import change_sums, line_sums, reply_sums
 from .updates import add_weighted, add_within
 
@@ -41,7 +42,6 @@ __all__ = [
     "add_within",
     "all_near",
     "all_whole",
-    "cell_centres",
     "cell_ends",
     "cell_moves",
     "cells",
@@ -49,6 +49,7 @@ __all__ = [
     "common_total",
     "dot",
     "errors_and_move",
+    "find_zeros",
     "fold",
     "fold_and_round",
     "gather",
@@ -57,23 +58,26 @@ __all__ = [
     "line_codes",
     "line_sums",
     "magnitude_stats_all",
+    "materialize",
     "multiples",
     "pack_bits",
     "quantize_all",
     "quantize_pack",
     "regress",
     "reply_sums",
+    "rice_encode",
     "round_segments",
     "round_sparse",
     "scale_in_place",
     "scale_lines",
-    "sparse_dots",
+    "take_outliers",
     "unfold",
     "unpack_bits",
     "unpack_dequantize",
 ]
 
 _CHUNK = 2**18  # As float32, it fits a second-level cache.
+_WITHIN_A_RUN = np.arange(RUN)
 _NO_TABLE = frozen(np.empty(0), float32)
 
 
@@ -99,21 +103,20 @@ def dot(a: Floats, b: Floats) -> float:
     return loops.dot(frozen(a, float32), frozen(b, float32))
 
 
-def sparse_dots(x: Floats, positions: NDArray[Any], integers: NDArray[Any]) -> tuple[float, float]:
-    """Return the dot products of a sparse vector with ``x`` and with itself. Positions ascend."""
-    if len(positions) != len(integers) or (len(positions) and positions[-1] >= len(x)):
-        raise ValueError(f"the positions do not fit {len(integers)} values, or {len(x)} places")
-    return loops.sparse_dots(frozen(x, float32), frozen(positions, int32), frozen(integers, int32))
-
-
 def gather(operands: Sequence[Any], runs: Sequence[NDArray[np.int64] | None]) -> list[Floats]:
     """Return each operand's whole runs with these numbers, or all of it, as float32."""
     return [
-        materialize(x)
-        if chosen is None
-        else materialize(x, (chosen[:, None] * RUN + np.arange(RUN)).ravel())
+        materialize(x) if chosen is None else materialize(x, _indices(chosen))
         for x, chosen in zip(operands, runs, strict=True)
     ]
+
+
+def _indices(runs: NDArray[np.int64]) -> NDArray[np.int64]:
+    return (runs[:, None] * RUN + _WITHIN_A_RUN).ravel()
+
+
+def rice_encode(segments: Sequence[Sparse]) -> list[bytes]:
+    return [ricecoder.encode(*segment) for segment in segments]
 
 
 def quantize_pack(

@@ -1,7 +1,6 @@
 """Folding on a CPU, a tile of columns at a time. See ``fedcomp_kernels.folding``."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,13 @@ from numpy.typing import NDArray
 from fedcomp_kernels import noise, parallel
 from fedcomp_kernels.folding import ORTHONORMAL, ROWS, SHIFT_SEED, SIGNS_IN_A_WORD
 from fedcomp_kernels.jit import compiled, frozen, inlined
-from fedcomp_kernels.reference import Floats, materialize
+from fedcomp_kernels.operands import Sparse
+from fedcomp_kernels.reference import Floats
+from fedcomp_kernels.sketching import in_segments
 from fedcomp_kernels.vectors import LANES, convert, full, load, rint, store, total, view
 
 from .loops import append_beyond, noise_word
+from .reading import materialize
 
 # A tile fits a second-level cache, and eight of its rows the first. They are not a power of two
 # apart, or they would collide there.
@@ -22,43 +24,48 @@ _TILE, _TILE_STRIDE = 512, 528
 _COLUMNS_OF_A_TASK = 32 * _TILE
 
 
-def fold(x: Any, columns: int, seed: int) -> Floats:
-    sums = np.empty(ROWS * columns, float32)
-    _run(partial(_fold, frozen(materialize(x), float32), sums), len(x), columns, seed)
-    return sums
+def fold(operands: Sequence[Any], columns: Sequence[int], seeds: Sequence[int]) -> list[Floats]:
+    found = [np.empty(ROWS * count, float32) for count in columns]
+    for x, sums, count, seed in zip(operands, found, columns, seeds, strict=True):
+        _run(_fold, (frozen(materialize(x), float32), sums), len(x), count, seed)
+    return found
 
 
 def fold_and_round(
-    x: Floats, columns: int, seed: int, factor: float
-) -> tuple[NDArray[np.int32], NDArray[np.int32], float, float]:
-    """Fold, and round ``factor`` times each sum to nearest, without ever holding all the sums.
-
-    Return the non-zeros' positions and integers, and the dot products of those with the sums and
-    with themselves.
-    """
-    factor32 = float32(factor)
-    loop = partial(_fold_and_round, frozen(x, float32), factor32, _largest_zero(factor32))
-    positions, integers, ends, overlaps, squares = zip(
-        *_run(loop, len(x), columns, seed), strict=True
-    )
-    return _by_row(positions, ends), _by_row(integers, ends), sum(overlaps), sum(squares)
+    arrays: Sequence[Floats],
+    columns: Sequence[int],
+    seeds: Sequence[int],
+    factors: Sequence[float],
+    length: int,
+) -> list[tuple[list[Sparse], float]]:
+    """This never holds all the sums."""
+    found = []
+    for x, count, seed, factor in zip(arrays, columns, seeds, factors, strict=True):
+        tasks = _run(_fold_and_round, (frozen(x, float32), float(factor)), len(x), count, seed)
+        positions, integers, ends, overlaps = zip(*tasks, strict=True)
+        whole = Sparse(_by_row(positions, ends), _by_row(integers, ends))
+        found.append((in_segments(whole, ROWS * count, length), sum(overlaps)))
+    return found
 
 
 def unfold(sums: Any, count: int, seed: int, gain: float = 1) -> Floats:
     """The sums may be integers, and are multiplied by ``gain`` as they are read."""
     values = np.empty(count, float32)
-    loop = partial(_unfold, float32(gain), frozen(sums, sums.dtype.type), values)
-    _run(loop, count, len(sums) // ROWS, seed)
+    arguments = float(gain), frozen(sums, sums.dtype.type), values
+    _run(_unfold, arguments, count, len(sums) // ROWS, seed)
     return values
 
 
-def _run(loop: Callable[..., Any], count: int, columns: int, seed: int) -> list[Any]:
+def _run(
+    loop: Callable[..., Any], arguments: tuple[Any, ...], count: int, columns: int, seed: int
+) -> list[Any]:
     """Call a loop for each range of columns."""
-    offsets = _shifts(count, columns, *map(uint32, noise.keys(seed ^ SHIFT_SEED)))
-    layout = columns, offsets, *map(uint32, noise.keys(seed))
+    keys = *noise.keys(seed ^ SHIFT_SEED), *noise.keys(seed)
+    if columns <= _COLUMNS_OF_A_TASK:
+        return [loop(*arguments, 0, columns, columns, keys)]
 
     def task(start: int) -> Any:
-        return loop(start, min(start + _COLUMNS_OF_A_TASK, columns), layout)
+        return loop(*arguments, start, min(start + _COLUMNS_OF_A_TASK, columns), columns, keys)
 
     return parallel.each(task, range(0, columns, _COLUMNS_OF_A_TASK), count)
 
@@ -81,11 +88,13 @@ def _largest_zero(factor: Any) -> Any:
 
 
 @compiled
-def _shifts(count: int, columns: int, first: Any, second: Any) -> Any:
+def _layout(count: int, columns: int, keys: Any) -> Any:
+    """Return the columns, each slice's shift, and the keys of the signs."""
     offsets = np.empty(-(-count // columns), np.int32)
     for i in range(len(offsets)):
-        offsets[i] = uint64(noise_word(i, first, second)) * uint64(columns) >> uint64(32)
-    return offsets
+        word = noise_word(i, uint32(keys[0]), uint32(keys[1]))
+        offsets[i] = uint64(word) * uint64(columns) >> uint64(32)
+    return columns, offsets, uint32(keys[2]), uint32(keys[3])
 
 
 @inlined
@@ -169,8 +178,8 @@ def _take_row(tile: Any, row: Any, width: Any, sums: Any) -> None:
 
 
 @compiled
-def _fold(x: Any, sums: Any, low: int, high: int, layout: Any) -> None:
-    tile, words, columns = _new_tile(), np.empty(_TILE, uint32), layout[0]
+def _fold(x: Any, sums: Any, low: int, high: int, columns: int, keys: Any) -> None:
+    tile, words, layout = _new_tile(), np.empty(_TILE, uint32), _layout(len(x), columns, keys)
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
         _fold_tile(tile, words, x, start, width, layout)
@@ -179,9 +188,10 @@ def _fold(x: Any, sums: Any, low: int, high: int, layout: Any) -> None:
 
 
 @compiled
-def _fold_and_round(x: Any, factor: Any, limit: Any, low: int, high: int, layout: Any) -> Any:
-    """Return positions, integers, where each row ends in those, and the two dot products."""
-    tile, words, columns = _new_tile(), np.empty(_TILE, uint32), layout[0]
+def _fold_and_round(x: Any, factor: float, low: int, high: int, columns: int, keys: Any) -> Any:
+    """Return positions, integers, where each row ends in those, and the dot product."""
+    tile, words, layout = _new_tile(), np.empty(_TILE, uint32), _layout(len(x), columns, keys)
+    limit = _largest_zero(float32(factor))
     # Each row has its own part of both lists. Pages that are never written take no memory.
     room, block = (high - low + 3) | LANES, np.empty(_TILE, float32)
     places, sums = np.empty(ROWS * room, int32), np.empty(ROWS * room, float32)
@@ -199,7 +209,7 @@ def _fold_and_round(x: Any, factor: Any, limit: Any, low: int, high: int, layout
         length += counts[row]
         ends[row] = length
     positions, integers = np.empty(length, int32), np.empty(length, int32)
-    overlap, squares, done = full(0.0), full(0.0), 0
+    overlap, done = full(0.0), 0
     for row in range(ROWS):
         for i in range(0, counts[row], LANES):
             at, count = row * room + i, counts[row] - i
@@ -208,15 +218,14 @@ def _fold_and_round(x: Any, factor: Any, limit: Any, low: int, high: int, layout
             store(positions, done + i, count, load(places, at, count))
             store(integers, done + i, count, convert(levels, int32))
             overlap += convert(found, float64) * convert(levels, float64)
-            squares += convert(levels, float64) * convert(levels, float64)
         done += counts[row]
-    return positions, integers, ends, total(overlap), total(squares)
+    return positions, integers, ends, total(overlap)
 
 
 @compiled
-def _unfold(gain: Any, sums: Any, x: Any, low: int, high: int, layout: Any) -> None:
+def _unfold(gain: float, sums: Any, x: Any, low: int, high: int, columns: int, keys: Any) -> None:
     tile, words = _new_tile(), np.empty(_TILE, uint32)
-    columns, offsets, first, second = layout
+    _, offsets, first, second = _layout(len(x), columns, keys)
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
         for row in range(ROWS):

@@ -48,17 +48,6 @@ def cells(x: Floats, step: float, has_zeros: bool) -> NDArray[np.int32]:
     return integers
 
 
-def cell_centres(integers: NDArray[Any], step: float, has_zeros: bool, ends: Floats) -> Floats:
-    """Return the centre of each of :func:`cells`. Zeros come back as zeros.
-
-    ``ends`` has four numbers. A centre up to the first gives the third, and one from the second on
-    gives the fourth.
-    """
-    values, found = np.empty(len(integers), float32), frozen(integers, integers.dtype.type)
-    _cell_centres(found, float32(step), has_zeros, frozen(ends, float32), values)
-    return values
-
-
 def cell_ends(
     low: float, high: float, step: float, has_zeros: bool
 ) -> tuple[tuple[int, int], tuple[float, float]]:
@@ -141,16 +130,6 @@ def _cell_ends(low: float, high: float, step: float, has_zeros: bool) -> Any:
     first, bottom = _cell_end(low, low, high, float32(step), has_zeros)
     last, top = _cell_end(high, low, high, float32(step), has_zeros)
     return (first, last), (bottom, top)
-
-
-@compiled
-def _cell_centres(integers: Any, step: Any, has_zeros: bool, ends: Any, values: Any) -> None:
-    bottom, top, low, high = ends
-    for i in range(len(integers)):
-        is_zero = has_zeros & (integers[i] == 0)
-        value = float32(0) if is_zero else _centre(integers[i], has_zeros) * step
-        value = low if value <= bottom else value
-        values[i] = high if value >= top else value
 
 
 @compiled

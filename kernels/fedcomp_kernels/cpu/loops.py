@@ -65,16 +65,6 @@ def dot(a: Any, b: Any) -> float:
     return total
 
 
-@compiled
-def sparse_dots(x: Any, positions: Any, integers: Any) -> tuple[float, float]:
-    overlap, energy = 0.0, 0.0
-    for i in range(len(positions)):
-        level = float64(integers[i])
-        overlap = plus(overlap, float64(x[uint64(positions[i])]) * level)
-        energy = plus(energy, level * level)
-    return overlap, energy
-
-
 @inlined
 def _search_block(scaled: Any, edges: Any, bits: int, codes: Any) -> None:
     """Count the edges below each value: one by one if they are few, and else by halving."""

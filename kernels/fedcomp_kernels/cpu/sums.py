@@ -3,15 +3,17 @@
 A tensor is flat, and is taken as rows of ``width`` values, of which the last may be short.
 """
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy import float32, float64, int32, int64
 from numpy.typing import NDArray
 
 from fedcomp_kernels.jit import compiled, frozen, inlined, plus, summing
-from fedcomp_kernels.operands import Difference
-from fedcomp_kernels.reference import Floats, materialize
+from fedcomp_kernels.operands import ReplySums
+from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import (
     LANES,
     convert,
@@ -23,36 +25,24 @@ from fedcomp_kernels.vectors import (
     smallest,
     store,
     total,
+    view,
     where,
 )
 
+from .reading import read, terms
+
 _Sums = NDArray[np.float64]
 _PIECE = 2048  # A longer row goes in pieces, whose sums float32 can hold well.
+# A first guess, which suits any peak up to 2^40 times as large.
+_USUAL_UNIT = 2.0**-20
 
 
-class ReplySums(NamedTuple):
-    """``totals`` has the reply's extremes, the sum and the square of its distances from its first
-    value, and the three counts of a profile. The lines have the update's masses, then its energies.
-    """
-
-    totals: _Sums
-    rows: _Sums
-    columns: _Sums
-    peak: float  # The update's.
-
-
-def reply_sums(reply: Any, update: Any, width: int, reply_unit: float, unit: float) -> ReplySums:
-    """Sum a finite reply and its update, each divided by its unit. Both are operands."""
-    x = frozen(materialize(reply), float32)
-    if isinstance(update, Difference) and update.via is None and _is_view(update.values, x):
-        terms = float32(1), frozen(update.base, update.base.dtype), float32(update.step)
-    else:
-        terms = float32(0), frozen(materialize(update), float32), float32(-1)
-    if len(terms[1]) != len(x):
-        raise ValueError(f"a reply of {len(x)} values has an update of {len(terms[1])}")
-    totals, rows, columns = np.zeros(7), np.zeros((2, -(-len(x) // width))), np.zeros((2, width))
-    peak = _reply_sums(x, *terms, float32(1 / reply_unit), float32(1 / unit), totals, rows, columns)
-    return ReplySums(totals, rows, columns, peak)
+def reply_sums(operands: Sequence[Any], widths: Sequence[int]) -> list[ReplySums]:
+    found = []
+    for x, width in zip(operands, widths, strict=True):
+        lines = np.empty((2, -(-len(x) // width) + width))
+        found.append(ReplySums(*_reply_sums(*terms(x), width, lines), lines))
+    return found
 
 
 def line_sums(x: NDArray[np.floating[Any]], width: int) -> tuple[_Sums, _Sums]:
@@ -71,49 +61,60 @@ def change_sums(x: Floats, before: Floats) -> tuple[float, float]:
     return _change_sums(frozen(x, float32), frozen(before, float32))
 
 
-def _is_view(values: Any, x: Floats) -> bool:
-    return values is not None and values.ctypes.data == x.ctypes.data
-
-
 @inlined
 def _counted(counts: Any, mask: Any) -> Any:
     return where(mask, counts + 1, counts)
 
 
+@inlined
+def _unit(peak: float, guess: float) -> float:
+    """Values are divided by a power of two near their peak, so that float32 holds their squares."""
+    if peak == 0 or not peak < math.inf or guess / 2 <= peak <= guess * 2**40:
+        return guess
+    return math.ldexp(1.0, min(max(math.frexp(peak)[1], -100), 100))
+
+
 @compiled
-def _reply_sums(
-    x: Any,
-    share: Any,
-    base: Any,
-    step: Any,
-    reply_scale: Any,
-    scale: Any,
-    totals: Any,
-    rows: Any,
-    columns: Any,
-) -> float:
-    """The update is ``share * x - base * step``. Return its peak."""
-    width, origin, nothing = columns.shape[1], x[0], full(float32(0))
-    low, high, peak = full(origin), full(origin), nothing
+def _reply_sums(x: Any, base: Any, rule: Any, width: int, lines: Any) -> Any:
+    room, units = np.empty((2, width + LANES), float32), (_USUAL_UNIT, _USUAL_UNIT)
+    while True:
+        found, update_peak = _sum_in_units(x, base, rule, units, width, room, lines)
+        fitting = _unit(found[0], units[0]), _unit(update_peak, units[1])
+        if fitting == units:
+            return found
+        units = fitting
+
+
+@inlined
+def _sum_in_units(
+    x: Any, base: Any, rule: Any, units: Any, width: int, room: Any, lines: Any
+) -> Any:
+    """Return the numbers of a ReplySums, and the update's peak."""
+    height, masses, energies, unit = lines.shape[1] - width, room[0], room[1], units[1]
+    origin, nothing = x[0], full(float32(0))  # Sums about a value nearby lose less to an offset.
+    reply_scale, scale = float32(1 / units[0]), float32(1 / unit)
+    low, high, update_peak, peak = full(origin), full(origin), nothing, full(int32(0))
     distances = squares = full(0.0)
     still = zeros = kept_zeros = full(int32(0))
-    masses, energies = np.zeros(width + LANES, float32), np.zeros(width + LANES, float32)
-    for row in range(rows.shape[1]):
-        first = row * width
+    all_mass, all_energy, padding = 0.0, 0.0, 0
+    for i in range(width + LANES):
+        masses[i] = energies[i] = 0
+    for row in range(height):
+        first, row_mass, row_energy = row * width, 0.0, 0.0
         length = min(width, len(x) - first)
         for start in range(0, length, _PIECE):
             distance = square = mass = energy = nothing
             for i in range(start, min(start + _PIECE, length), LANES):
                 count = length - i
-                values = load(x, first + i, count)
-                update = values * share - convert(load(base, first + i, count), float32) * step
+                values, update = read(x, base, rule, first + i, count)
                 size = abs(update)
                 if mask_bits(min(size, abs(values)) == 0):  # In most updates this is rare.
                     still, zeros = _counted(still, size == 0), _counted(zeros, values == 0)
                     kept_zeros = _counted(kept_zeros, (values == 0) & (size == 0))
+                peak = max(peak, view(abs(values), int32))  # As bit patterns, NaN is the largest.
                 if count < LANES:
                     values = where(first_lanes(count), values, origin)
-                low, high, peak = min(low, values), max(high, values), max(peak, size)
+                low, high, update_peak = min(low, values), max(high, values), max(update_peak, size)
                 centred, size = (values - origin) * reply_scale, size * scale
                 distance, square = distance + centred, square + centred * centred
                 mass, energy = mass + size, energy + size * size
@@ -121,20 +122,31 @@ def _reply_sums(
                 store(energies, i, LANES, load(energies, i, LANES) + size * size)
             distances += convert(distance, float64)
             squares += convert(square, float64)
-            rows[0, row] += total(mass)
-            rows[1, row] += total(energy)
-        for k in range(4, 7):  # The lanes past the end were counted as zeros.
-            totals[k] -= -length % LANES
-        if row % 256 == 255 or row + 1 == rows.shape[1]:  # Before float32 loses the small ones.
+            row_mass, row_energy = (
+                row_mass + total(mass) * unit,
+                row_energy + total(energy) * unit**2,
+            )
+        lines[0, row], lines[1, row] = row_mass, row_energy
+        all_mass, all_energy = all_mass + row_mass, all_energy + row_energy
+        padding += -length % LANES  # The lanes past the end were counted as zeros.
+        if row % 256 == 255 or row + 1 == height:  # Before float32 loses the small ones.
             for i in range(width):
-                columns[0, i] += masses[i]
-                columns[1, i] += energies[i]
+                at = height + i
+                lines[0, at] = (lines[0, at] if row > 255 else 0) + masses[i] * unit
+                lines[1, at] = (lines[1, at] if row > 255 else 0) + energies[i] * unit**2
                 masses[i] = energies[i] = 0
-    totals[0], totals[1] = smallest(low), largest(high)
-    totals[2], totals[3] = total(distances), total(squares)
-    for k, counts in enumerate((still, zeros, kept_zeros)):
-        totals[4 + k] += total(convert(counts, int64))
-    return float(largest(peak))
+    found = (
+        float64(int32(largest(peak)).view(float32)),
+        float64(smallest(low)),
+        float64(largest(high)),
+        max(total(squares) - total(distances) ** 2 / len(x), 0.0) * units[0] ** 2,
+        total(convert(still, int64)) - padding,
+        total(convert(zeros, int64)) - padding,
+        total(convert(kept_zeros, int64)) - padding,
+        all_mass,
+        all_energy,
+    )
+    return found, float64(largest(update_peak))
 
 
 @summing

@@ -1,8 +1,8 @@
 """One launch over many tensors, which programs find through a table of 64-bit addresses."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,130 +10,203 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from fedcomp_kernels.operands import RUN, Difference, MagnitudeStats
+from fedcomp_kernels.operands import RUN, Centres, Difference, MagnitudeStats
 from fedcomp_kernels.reference import LARGEST_HALF
 
 from .common import BLOCK, launch, signed_keys
 from .transfer import download, to_device
 
-# A row of the table: the two addresses, the length, the step, two noise keys and one more float.
-_COLUMNS = tl.constexpr(7)
+# The columns of an operand's row in the table. Floats are held as their bits.
+VALUES, BASE_VALUES, LENGTH = map(tl.constexpr, range(3))
+_ROW_SCALES, _COLUMN_SCALES, _SCALED_WIDTH, _HAS_ZEROS, _STEP, _ENDS = map(
+    tl.constexpr, range(3, 9)
+)
+# Then come the kernel's own: two keys of noise, two floats and three integers.
+KEYS, FLOATS, INTEGERS, _COLUMNS = map(tl.constexpr, (12, 14, 16, 19))
 _LARGEST_FLOAT16 = tl.constexpr(LARGEST_HALF["float16"])
 _LARGEST_BFLOAT16 = tl.constexpr(LARGEST_HALF["bfloat16"])
+_TYPES = {
+    getattr(torch, name): getattr(tl, name)
+    for name in ("float32", "float16", "bfloat16", "int8", "int16", "int32")
+}
+_Result = TypeVar("_Result")
 
 
 class Batch:
-    """Operands with one device and one set of types. ``members`` are their places in the list."""
+    """Operands with one device and one set of types. ``members`` are their places in the list.
+
+    The arguments of its methods have an item for each operand of that list.
+    """
 
     def __init__(self, operands: Sequence[Any], members: list[int]) -> None:
-        self.members = members
-        self._operands = [_aligned(_as_difference(operands[i])) for i in members]
+        self.members, self._copies = members, list[torch.Tensor]()
         self.device, *types = _kind(operands[members[0]])
-        self.constants = {
-            key: name and getattr(tl, name)
-            for key, name in zip(("X", "BASE", "VIA"), types, strict=True)
-        }
-        self.lengths = [len(operands[i]) for i in members]
+        self.constants = dict(zip(("X", "BASE", "VIA"), types, strict=True))
+        rows = [self._row(operands[i]) for i in members]
+        self._rows = np.zeros((len(rows), _COLUMNS.value), np.int64)
+        self._rows[:, : _STEP.value] = [integers for integers, _ in rows]
+        self._rows[:, _STEP.value : KEYS.value] = _bits([floats for _, floats in rows])
+        self.lengths = self._rows[:, LENGTH.value]
 
-    def table(self, seeds: Sequence[int | None] = (), floats: Sequence[float] = ()) -> torch.Tensor:
-        rows = np.zeros((len(self.members), _COLUMNS.value), np.int64)
-        for row, i, x, length in zip(rows, self.members, self._operands, self.lengths, strict=True):
-            addresses = (0 if part is None else part.data_ptr() for part in (x.values, x.base))
-            step, extra = np.array([x.step, floats[i] if floats else 0], np.float32).view(np.int32)
-            row[:] = *addresses, length, step, *(signed_keys(seeds[i]) if seeds else (0, 0)), extra
+    def own(self, items: Sequence[Any]) -> NDArray[Any]:
+        return np.array([items[i] for i in self.members])
+
+    def table(
+        self,
+        seeds: Sequence[int | None] = (),
+        *floats: Sequence[float],
+        integers: Sequence[Any] = (),
+    ) -> torch.Tensor:
+        """Unlike the other columns, ``integers`` have items only for the members."""
+        rows = self._rows.copy()
+        if seeds:
+            rows[:, KEYS.value : FLOATS.value] = [signed_keys(seeds[i]) for i in self.members]
+        for column, found in enumerate(floats, FLOATS.value):
+            rows[:, column] = _bits(self.own(found))
+        for column, numbers in enumerate(integers, INTEGERS.value):
+            rows[:, column] = numbers
         return to_device(rows, self.device)
 
-    def blocks(
-        self, block: int, chosen: Sequence[NDArray[np.int64] | None] = ()
-    ) -> tuple[torch.Tensor, list[int]]:
-        """Return each program's row and first index, and where each operand's programs begin."""
-        entries = []
-        for row, (i, length) in enumerate(zip(self.members, self.lengths, strict=True)):
-            numbers = chosen[i] if chosen else None
-            starts = np.arange(0, length, block) if numbers is None else numbers * block
-            entries.append(starts + (row << 32))
-        firsts = np.cumsum([0, *map(len, entries)]).tolist()
-        return to_device(np.concatenate(entries), self.device), firsts
+    def programs(self, counts: NDArray[Any]) -> tuple[torch.Tensor, list[int]]:
+        """Return each program's row and number within that, and where each row's programs begin."""
+        firsts = starts_of(counts)
+        origins = (np.arange(len(counts)) << 32) - firsts[:-1]
+        entries = np.repeat(origins, counts) + np.arange(firsts[-1])
+        return to_device(entries, self.device), firsts.tolist()
+
+    def blocks(self, block: int) -> tuple[torch.Tensor, list[int]]:
+        """As :meth:`programs`, with one for each block of an operand's values."""
+        return self.programs(-(-self.lengths // block))
+
+    def _row(self, x: Any) -> tuple[tuple[int, ...], tuple[float, ...]]:
+        values, base = _parts(x)
+        if not isinstance(base, Centres):
+            sign = x.sign if isinstance(x, Difference) else 0
+            return (self._address(values), self._address(base), len(x), 0, 0, 0, 0), (
+                sign,
+                *[0] * 4,
+            )
+        rows, columns = base.scales or (None, None)
+        addresses = map(self._address, (values, base.integers, rows, columns))
+        first, second, *scales = addresses
+        width = 0 if columns is None else len(columns)
+        return (first, second, len(x), *scales, width, base.has_zeros), (base.step, *base.ends)
+
+    def _address(self, x: torch.Tensor | None) -> int:
+        """Kernels load 16 bytes at a time."""
+        if x is None:
+            return 0
+        if x.data_ptr() % 16:
+            self._copies.append(x := x.clone())
+        return x.data_ptr()
 
 
-def batches(operands: Sequence[Any]) -> Iterator[Batch]:
+def batches(operands: Sequence[Any]) -> list[Batch]:
     kinds = defaultdict(list)
     for i, x in enumerate(operands):
         kinds[_kind(x)].append(i)
-    return (Batch(operands, members) for members in kinds.values())
+    return [Batch(operands, members) for members in kinds.values()]
+
+
+def in_order(found: Sequence[Batch], results: Iterable[Iterable[_Result]]) -> list[_Result]:
+    """Given each batch's results, return them in the order of the operands."""
+    by_place = {
+        i: result
+        for batch, each in zip(found, results, strict=True)
+        for i, result in zip(batch.members, each, strict=True)
+    }
+    return [by_place[i] for i in range(len(by_place))]
+
+
+def starts_of(lengths: Any) -> NDArray[np.int64]:
+    """Return where runs of these lengths start, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def views(buffer: torch.Tensor, starts: Any, lengths: Any) -> list[torch.Tensor]:
+    pairs = zip(np.asarray(starts).tolist(), np.asarray(lengths).tolist(), strict=False)
+    return [buffer.narrow(0, start, length) for start, length in pairs]
 
 
 def magnitude_stats_all(operands: Sequence[Any]) -> list[MagnitudeStats]:
-    results: dict[int, MagnitudeStats] = {}
-    for batch in batches(operands):
+    def measure(batch: Batch) -> torch.Tensor:
         blocks, _ = batch.blocks(4 * BLOCK)
         out = torch.zeros(len(batch.members), 2, dtype=torch.float32, device=batch.device)
         arguments = batch.table(), blocks, out.view(torch.int32), out
-        launch(
-            _magnitude_stats,
-            len(blocks),
-            batch.device,
-            *arguments,
-            **batch.constants,
-            BLOCK=4 * BLOCK,
-        )
-        results |= {
-            i: MagnitudeStats(*row)
-            for i, row in zip(batch.members, download(out).tolist(), strict=True)
-        }
-    return [results[i] for i in range(len(operands))]
+        constants = {**batch.constants, "BLOCK": 4 * BLOCK}
+        launch(_magnitude_stats, len(blocks), batch.device, *arguments, **constants)
+        return out
+
+    found = batches(operands)
+    stats = download(*map(measure, found))
+    return in_order(found, (map(MagnitudeStats._make, x.tolist()) for x in stats))
+
+
+def materialize_all(operands: Sequence[Any]) -> list[torch.Tensor]:
+    """Return each operand as a float32 tensor with a storage of its own."""
+
+    def write_out(batch: Batch) -> list[torch.Tensor]:
+        lengths, (blocks, _) = batch.lengths.tolist(), batch.blocks(BLOCK)
+        found = [torch.empty(n, dtype=torch.float32, device=batch.device) for n in lengths]
+        table = batch.table(integers=[[x.data_ptr() for x in found]])
+        launch(_write_out, len(blocks), batch.device, table, blocks, **batch.constants, BLOCK=BLOCK)
+        return found
+
+    found = batches(operands)
+    return in_order(found, map(write_out, found))
 
 
 def gather(operands: Sequence[Any], runs: Sequence[NDArray[np.int64] | None]) -> list[torch.Tensor]:
-    block = BLOCK if all(chosen is None for chosen in runs) else RUN
-    results = {}
-    for batch in batches(operands):
-        blocks, firsts = batch.blocks(block, runs)
-        out = torch.empty(len(blocks) * block, dtype=torch.float32, device=batch.device)
-        launch(
-            _gather,
-            len(blocks),
-            batch.device,
-            batch.table(),
-            blocks,
-            out,
-            **batch.constants,
-            BLOCK=block,
-        )
-        for i, length, first, last in zip(
-            batch.members, batch.lengths, firsts, firsts[1:], strict=False
-        ):
-            results[i] = out[first * block : last * block][:length]
-    return [results[i] for i in range(len(operands))]
+    if all(chosen is None for chosen in runs):
+        return materialize_all(operands)
+
+    def gather_batch(batch: Batch) -> list[torch.Tensor]:
+        numbers = [
+            np.arange(-(-length // RUN)) if runs[i] is None else runs[i]
+            for i, length in zip(batch.members, batch.lengths.tolist(), strict=True)
+        ]
+        counts = np.array(list(map(len, numbers)))
+        entries = np.repeat(np.arange(len(counts)) << 32, counts) + np.concatenate(numbers)
+        out = torch.empty(len(entries) * RUN, dtype=torch.float32, device=batch.device)
+        arguments = batch.table(), to_device(entries, batch.device), out
+        launch(_gather, len(entries), batch.device, *arguments, **batch.constants, BLOCK=RUN)
+        return views(out, starts_of(counts) * RUN, np.minimum(counts * RUN, batch.lengths))
+
+    found = batches(operands)
+    return in_order(found, map(gather_batch, found))
 
 
-def _as_difference(x: Any) -> Difference:
-    return x if isinstance(x, Difference) else Difference(x, None, 0, None, x.shape)
+def _parts(x: Any) -> tuple[Any, Any]:
+    """Return an operand's values and its base. Either may be None."""
+    if isinstance(x, Difference):
+        return x.values, x.base
+    return (None, x) if isinstance(x, Centres) else (x, None)
 
 
-def _kind(operand: Any) -> tuple[Any, ...]:
-    x = _as_difference(operand)
-    names = (
-        None if part is None else str(part.dtype).removeprefix("torch.")
-        for part in (x.values, x.base)
-    )
-    return (x.values if x.base is None else x.base).device, *names, x.via and x.via.name
+def _kind(x: Any) -> tuple[Any, ...]:
+    values, base = _parts(x)
+    base = base.integers if isinstance(base, Centres) else base
+    via = getattr(tl, x.via.name) if isinstance(x, Difference) and x.via else None
+    types = (None if part is None else _TYPES[part.dtype] for part in (values, base))
+    return (base if values is None else values).device, *types, via
 
 
-def _aligned(x: Difference) -> Difference:
-    """Kernels load 16 bytes at a time."""
-    values, base = (
-        part if part is None or part.data_ptr() % 16 == 0 else part.clone()
-        for part in (x.values, x.base)
-    )
-    return Difference(values, base, x.step, x.via, x.shape)
+def _bits(floats: Any) -> NDArray[np.int32]:
+    with np.errstate(over="ignore"):
+        return np.array(floats, np.float32).view(np.int32)
 
 
 @triton.jit
 def locate(table: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Return this program's row of the table, and its first index in that operand."""
     entry = tl.load(blocks + tl.program_id(0))
-    return table + (entry >> 32) * _COLUMNS, entry.to(tl.int32) // BLOCK * BLOCK
+    return table + (entry >> 32) * _COLUMNS, entry.to(tl.int32) * BLOCK
+
+
+@triton.jit
+def owner(blocks: tl.tensor) -> tl.tensor:
+    """Return which of the batch's members this program works on."""
+    return tl.load(blocks + tl.program_id(0)) >> 32
 
 
 @triton.jit
@@ -142,16 +215,72 @@ def field(row: tl.tensor, COLUMN: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def address(row: tl.tensor, COLUMN: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(tl.load(row + COLUMN).to(tl.pointer_type(TYPE)), 16)
+
+
+@triton.jit
 def _column(
     row: tl.tensor, COLUMN: tl.constexpr, TYPE: tl.constexpr, index: tl.tensor, whole: tl.tensor
 ) -> tl.tensor:
-    address = tl.multiple_of(tl.load(row + COLUMN).to(tl.pointer_type(TYPE)), 16)
+    first = address(row, COLUMN, TYPE)
     # A mask of unknown length would split each wide load into narrow ones.
     if whole:
-        values = tl.load(address + index).to(tl.float32)
+        values = tl.load(first + index).to(tl.float32)
     else:
-        values = tl.load(address + index, index < field(row, 2, tl.int32), 0).to(tl.float32)
+        values = tl.load(first + index, index < field(row, LENGTH, tl.int32), 0).to(tl.float32)
     return values
+
+
+@triton.jit
+def _centres(row: tl.tensor, cells: tl.tensor, index: tl.tensor) -> tl.tensor:
+    exists, step = index < field(row, LENGTH, tl.int32), field(row, _STEP, tl.float32)
+    if field(row, _HAS_ZEROS, tl.int32) != 0:
+        values = tl.where(cells != 0, (tl.where(cells > 0, cells - 1, cells) + 0.5) * step, 0.0)
+    else:
+        values = (cells + 0.5) * step
+    width = field(row, _SCALED_WIDTH, tl.int32)
+    if width != 0:
+        values *= tl.load(address(row, _ROW_SCALES, tl.float32) + index // width, exists, 0)
+        values *= tl.load(address(row, _COLUMN_SCALES, tl.float32) + index % width, exists, 0)
+    bottom, top = field(row, _ENDS, tl.float32), field(row, _ENDS + 1, tl.float32)
+    values = tl.where(values <= bottom, field(row, _ENDS + 2, tl.float32), values)
+    values = tl.where(values >= top, field(row, _ENDS + 3, tl.float32), values)
+    return tl.where(exists, values, 0.0)
+
+
+@triton.jit
+def read_both(
+    row: tl.tensor,
+    index: tl.tensor,
+    whole: tl.tensor,
+    X: tl.constexpr,
+    BASE: tl.constexpr,
+    VIA: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return an operand's values and the operand itself, as float32, with zeros past its end.
+
+    ``whole`` says that no index is past it.
+    """
+    if BASE is not None:
+        base = _column(row, BASE_VALUES, BASE, index, whole)
+        if tl.float32 == BASE:
+            base *= field(row, _STEP, tl.float32)
+        else:
+            base = _centres(row, base, index)
+        if tl.float16 == VIA:
+            base = tl.clamp(base, -_LARGEST_FLOAT16, _LARGEST_FLOAT16).to(tl.float16).to(tl.float32)
+        if tl.bfloat16 == VIA:  # By hand, because Triton's interpreter truncates.
+            bits = tl.clamp(base, -_LARGEST_BFLOAT16, _LARGEST_BFLOAT16).to(tl.int32, bitcast=True)
+            base = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+    if X is None:
+        values, operand = base, base
+    else:
+        values = _column(row, VALUES, X, index, whole)
+        operand = values
+        if BASE is not None:
+            operand = values - base
+    return values, operand
 
 
 @triton.jit
@@ -165,19 +294,15 @@ def read(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Return a block of an operand as float32, with zeros past its end."""
-    whole = field(row, 2, tl.int32) - start >= BLOCK
-    values = tl.zeros(index.shape, tl.float32)
-    if X is not None:
-        values = _column(row, 0, X, index, whole)
-    if BASE is not None:
-        base = _column(row, 1, BASE, index, whole) * field(row, 3, tl.float32)
-        if tl.float16 == VIA:
-            base = tl.clamp(base, -_LARGEST_FLOAT16, _LARGEST_FLOAT16).to(tl.float16).to(tl.float32)
-        if tl.bfloat16 == VIA:  # By hand, because Triton's interpreter truncates.
-            bits = tl.clamp(base, -_LARGEST_BFLOAT16, _LARGEST_BFLOAT16).to(tl.int32, bitcast=True)
-            base = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
-        values -= base
-    return values
+    whole = field(row, LENGTH, tl.int32) - start >= BLOCK
+    _, operand = read_both(row, index, whole, X, BASE, VIA)
+    return operand
+
+
+@triton.jit
+def peak_pattern(values: tl.tensor) -> tl.tensor:
+    """Return the bits of the largest magnitude. Among those, NaN is the largest of all."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
 
 
 @triton.jit
@@ -192,12 +317,9 @@ def _magnitude_stats(
     BLOCK: tl.constexpr,
 ) -> None:
     row, start = locate(table, blocks, BLOCK)
-    magnitudes = tl.abs(read(row, start, start + tl.arange(0, BLOCK), X, BASE, VIA, BLOCK))
-    slot = 2 * (tl.load(blocks + tl.program_id(0)) >> 32)
-    # As bit patterns, NaN is the largest of all.
-    patterns = magnitudes.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    tl.atomic_max(peaks + slot, tl.max(patterns), sem="relaxed")
-    tl.atomic_add(masses + slot + 1, tl.sum(magnitudes), sem="relaxed")
+    values = read(row, start, start + tl.arange(0, BLOCK), X, BASE, VIA, BLOCK)
+    tl.atomic_max(peaks + 2 * owner(blocks), peak_pattern(values), sem="relaxed")
+    tl.atomic_add(masses + 2 * owner(blocks) + 1, tl.sum(tl.abs(values)), sem="relaxed")
 
 
 @triton.jit
@@ -214,3 +336,21 @@ def _gather(
     lanes = tl.arange(0, BLOCK)
     values = read(row, start, start + lanes, X, BASE, VIA, BLOCK)
     tl.store(out + tl.program_id(0).to(tl.int64) * BLOCK + lanes, values)
+
+
+@triton.jit
+def _write_out(
+    table: tl.tensor,
+    blocks: tl.tensor,
+    X: tl.constexpr,
+    BASE: tl.constexpr,
+    VIA: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, start = locate(table, blocks, BLOCK)
+    index, length = start + tl.arange(0, BLOCK), field(row, LENGTH, tl.int32)
+    values, out = read(row, start, index, X, BASE, VIA, BLOCK), address(row, INTEGERS, tl.float32)
+    if length - start >= BLOCK:
+        tl.store(out + index, values)
+    else:
+        tl.store(out + index, values, index < length)

@@ -14,6 +14,8 @@ _FIRST_MULTIPLIER = tl.constexpr(noise.FIRST_MULTIPLIER)
 _SECOND_MULTIPLIER = tl.constexpr(noise.SECOND_MULTIPLIER)
 
 BLOCK = 2048
+# A wave's values are scaled, folded and listed. That takes up to this many bytes for each.
+_BYTES_A_VALUE, _LARGEST_WAVE = 24, 2**29
 
 
 def launch(
@@ -22,6 +24,13 @@ def launch(
     if programs:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             kernel[(programs,)](*arguments, **constants, num_warps=4, enable_fp_fusion=False)
+
+
+def wave_size(device: torch.device) -> int:
+    """Return how many values may be sketched at once, in half of the memory that is free."""
+    if device.type != "cuda":
+        return _LARGEST_WAVE
+    return min(max(torch.cuda.mem_get_info(device)[0] // 2 // _BYTES_A_VALUE, 2**24), _LARGEST_WAVE)
 
 
 def signed_keys(seed: int | None) -> list[int]:

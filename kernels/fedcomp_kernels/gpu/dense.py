@@ -12,7 +12,7 @@ import triton.language as tl
 from fedcomp_kernels import reference
 from fedcomp_kernels.reference import Bytes, Floats, packed_size, top_level
 
-from .batch import batches, field, locate, read
+from .batch import FLOATS, KEYS, LENGTH, batches, field, locate, read
 from .common import BLOCK, launch, noise_word, signed_keys, uniform
 from .transfer import download
 
@@ -62,8 +62,8 @@ def quantize_all(
             **batch.constants,
             **plan.constants,
         )
-        codes, found = download(data), download(maxima)
-        for i, length, first in zip(batch.members, batch.lengths, firsts, strict=False):
+        codes, found = download(data, maxima)
+        for i, length, first in zip(batch.members, batch.lengths.tolist(), firsts, strict=False):
             results[i] = (
                 codes[first * plan.block // 8 * bits :][: packed_size(length, bits)],
                 found[first * plan.block // group :][: triton.cdiv(length, group)],
@@ -348,8 +348,8 @@ def _quantize_many(
     row, start = locate(table, blocks, BLOCK)
     index = _grouped(start, GROUP, BLOCK)
     values = read(row, start, index, X, BASE, VIA, BLOCK)
-    count, first, second = field(row, 2, tl.int32), field(row, 4, tl.int32), field(row, 5, tl.int32)
-    given = field(row, 6, tl.float32)
+    count, given = field(row, LENGTH, tl.int32), field(row, FLOATS, tl.float32)
+    first, second = field(row, KEYS, tl.int32), field(row, KEYS + 1, tl.int32)
     _quantize(
         values,
         start,

@@ -3,6 +3,7 @@
 A thread has one column, so a warp reads a run of each slice, and the transform stays in registers.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,10 +11,25 @@ import triton
 import triton.language as tl
 
 from fedcomp_kernels import folding
-from fedcomp_kernels.operands import Difference
+from fedcomp_kernels.operands import Difference, Sparse
 
-from .batch import gather
+from .batch import (
+    INTEGERS,
+    KEYS,
+    LENGTH,
+    VALUES,
+    Batch,
+    address,
+    batches,
+    field,
+    gather,
+    in_order,
+    locate,
+    starts_of,
+    views,
+)
 from .common import launch, noise_word, signed_keys
+from .sparse import round_nearest
 
 _ROWS = tl.constexpr(folding.ROWS)
 _SIGNS_IN_A_WORD = tl.constexpr(folding.SIGNS_IN_A_WORD)
@@ -21,41 +37,50 @@ _ORTHONORMAL = tl.constexpr(float(folding.ORTHONORMAL))
 # A GPU writes memory in sectors of this many values. Part of one takes longer than all of it.
 _SECTOR, _WARP = tl.constexpr(8), tl.constexpr(32)
 _TILE = 128
-_VARYING = ["count", "columns", "slices", "first", "second"]
 
 
-def fold(x: Any, columns: int, seed: int) -> torch.Tensor:
-    values = gather([x], [None])[0] if isinstance(x, Difference) else x
-    sums = torch.empty(folding.ROWS * columns, dtype=torch.float32, device=values.device)
-    _launch(_fold, triton.cdiv(columns, _TILE), values, sums, seed)
-    return sums
+def fold(
+    operands: Sequence[Any], columns: Sequence[int], seeds: Sequence[int]
+) -> list[torch.Tensor]:
+    def fold_batch(batch: Batch) -> list[torch.Tensor]:
+        counts = batch.own(columns)
+        starts, (tiles, _) = starts_of(folding.ROWS * counts), batch.programs(-(-counts // _TILE))
+        sums = torch.empty(int(starts[-1]), dtype=torch.float32, device=batch.device)
+        shift_keys = [_shift_keys(seeds[i]) for i in batch.members]
+        table = batch.table(seeds, integers=[counts, starts[:-1], shift_keys])
+        launch(_fold, len(tiles), batch.device, table, tiles, sums, batch.constants["X"], _TILE)
+        return views(sums, starts, folding.ROWS * counts)
+
+    if any(isinstance(x, Difference) for x in operands):
+        operands = gather(operands, [None] * len(operands))
+    found = batches(operands)
+    return in_order(found, map(fold_batch, found))
+
+
+def fold_and_round(
+    arrays: Sequence[torch.Tensor],
+    columns: Sequence[int],
+    seeds: Sequence[int],
+    factors: Sequence[float],
+    length: int,
+) -> list[tuple[list[Sparse], float]]:
+    """The segments stay on the device."""
+    return round_nearest(fold(arrays, columns, seeds), factors, length)
 
 
 def unfold(sums: torch.Tensor, count: int, seed: int) -> torch.Tensor:
-    values = torch.empty(count, dtype=torch.float32, device=sums.device)
-    warps = triton.cdiv(len(sums) // folding.ROWS + _SECTOR.value, _WARP.value - _SECTOR.value)
-    _launch(_unfold, triton.cdiv(warps * _WARP.value, _TILE), values, sums, seed)
+    values, columns = sums.new_empty(count), len(sums) // folding.ROWS
+    warps = triton.cdiv(columns + _SECTOR.value, _WARP.value - _SECTOR.value)
+    keys = *signed_keys(seed), *signed_keys(seed ^ folding.SHIFT_SEED)
+    arguments = values, sums, count, columns, *keys, _TILE
+    launch(_unfold, triton.cdiv(warps * _WARP.value, _TILE), sums.device, *arguments)
     return values
 
 
-def _launch(
-    kernel: Any, programs: int, values: torch.Tensor, sums: torch.Tensor, seed: int
-) -> None:
-    count, columns = len(values), len(sums) // folding.ROWS
-    slices = triton.cdiv(count, columns)
-    layers = triton.cdiv(slices, folding.ROWS)
-    offsets = sums.new_empty(layers * folding.ROWS, dtype=torch.int32)
-    launch(_shifts, layers, sums.device, offsets, columns, *signed_keys(seed ^ folding.SHIFT_SEED))
-    arguments = values, sums, offsets, count, columns, slices, *signed_keys(seed)
-    launch(kernel, programs, sums.device, *arguments, TILE=_TILE)
-
-
-@triton.jit(do_not_specialize=["columns", "first", "second"])
-def _shifts(offsets: tl.tensor, columns: tl.tensor, first: tl.tensor, second: tl.tensor) -> None:
-    """This is quicker than a copy of ``folding.shifts`` from the host."""
-    number = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
-    words = noise_word(number, first, second).to(tl.uint64)
-    tl.store(offsets + number, (words * columns.to(tl.uint64) >> 32).to(tl.int32))
+def _shift_keys(seed: int) -> int:
+    """Return both in one integer."""
+    low, high = signed_keys(seed ^ folding.SHIFT_SEED)
+    return high << 32 | low % 2**32
 
 
 @triton.jit
@@ -72,20 +97,19 @@ def _layer(
     column: tl.tensor,
     is_column: tl.tensor,
     start: tl.tensor,
-    offsets: tl.tensor,
     count: tl.tensor,
     columns: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    keys: tuple[tl.tensor, ...],
 ) -> tuple[tl.tensor, ...]:
     """Return the positions in the 64 slices from ``start``, which of them exist, and sign bits."""
     row = tl.arange(0, _ROWS)[:, None]
     width, number = columns.to(tl.uint32), start + row
-    shifted = (column + tl.load(offsets + number)).to(tl.uint32)
+    shift = noise_word(number, keys[2], keys[3]).to(tl.uint64) * width.to(tl.uint64) >> 32
+    shifted = column.to(tl.uint32) + shift.to(tl.uint32)
     # Unless it is past the end of its slice, the unsigned difference is the larger of the two.
     at = number.to(tl.uint32) * width + tl.minimum(shifted, shifted - width)
     index = start // _SIGNS_IN_A_WORD * columns + column
-    low, high = noise_word(index, first, second), noise_word(index + columns, first, second)
+    low, high = noise_word(index, keys[0], keys[1]), noise_word(index + columns, keys[0], keys[1])
     word = tl.where(row < _SIGNS_IN_A_WORD, low ^ (low >> 16), high ^ (high >> 16))
     signs = (word << (31 - row % _SIGNS_IN_A_WORD).to(tl.uint32)) >> 31 << 31
     return at.to(tl.int32), at < tl.where(is_column, count, 0).to(tl.uint32), signs
@@ -96,39 +120,36 @@ def _signed(values: tl.tensor, signs: tl.tensor) -> tl.tensor:
     return (values.to(tl.uint32, bitcast=True) ^ signs).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit
 def _fold(
-    values: tl.tensor,
-    sums: tl.tensor,
-    offsets: tl.tensor,
-    count: tl.tensor,
-    columns: tl.tensor,
-    slices: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    TILE: tl.constexpr,
+    table: tl.tensor, tiles: tl.tensor, sums: tl.tensor, X: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    column = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
+    row, first = locate(table, tiles, TILE)
+    values, count = address(row, VALUES, X), field(row, LENGTH, tl.int32)
+    columns, both = field(row, INTEGERS, tl.int32), tl.load(row + INTEGERS + 2)
+    low, high = field(row, KEYS, tl.int32), field(row, KEYS + 1, tl.int32)
+    keys = low, high, both.to(tl.int32), (both >> 32).to(tl.int32)
+    column, slices = (first + tl.arange(0, TILE))[None, :], (count - 1) // columns + 1
     is_column, tile, start = column < columns, tl.zeros((_ROWS, TILE), tl.float32), slices * 0
     while start < slices:
-        at, exists, signs = _layer(column, is_column, start, offsets, count, columns, first, second)
+        at, exists, signs = _layer(column, is_column, start, count, columns, keys)
         loaded = tl.load(values + at, exists, 0, cache_modifier=".cg")  # Each is read only once.
         tile += _signed(loaded.to(tl.float32), signs)
         start += _ROWS
     places = tl.arange(0, _ROWS)[:, None] * columns + column
-    tl.store(sums + places, _hadamard(tile, TILE), is_column)
+    tl.store(sums + tl.load(row + INTEGERS + 1) + places, _hadamard(tile, TILE), is_column)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=["count", "columns", "first", "second", "third", "fourth"])
 def _unfold(
     values: tl.tensor,
     sums: tl.tensor,
-    offsets: tl.tensor,
     count: tl.tensor,
     columns: tl.tensor,
-    slices: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
+    third: tl.tensor,
+    fourth: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     """Warps overlap by a sector's columns, so that each can write whole sectors of every slice."""
@@ -138,9 +159,10 @@ def _unfold(
     places = tl.arange(0, _ROWS)[:, None] * columns + column
     is_column = column.to(tl.uint32) < columns.to(tl.uint32)
     tile = _hadamard(tl.load(sums + places, is_column, 0), TILE)
+    keys, slices = (first, second, third, fourth), (count - 1) // columns + 1
     start = slices * 0
     while start < slices:
-        at, exists, signs = _layer(column, is_column, start, offsets, count, columns, first, second)
+        at, exists, signs = _layer(column, is_column, start, count, columns, keys)
         is_own = (lane - (at & (_SECTOR - 1))).to(tl.uint32) < _WARP - _SECTOR
         tl.store(values + at, _signed(tile, signs), exists & is_own)
         start += _ROWS

@@ -15,31 +15,31 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from fedcomp_kernels.coders import ricecoder
+from fedcomp_kernels.operands import Sparse
 
+from .batch import starts_of
 from .common import launch
+from .sparse import round_sparse
 from .transfer import download, to_device
 
 _BLOCK, _WIDEST = tl.constexpr(ricecoder.BLOCK), tl.constexpr(ricecoder.WIDEST)
+_LARGE_ONLY = 0.4  # Rounded after this factor, only magnitudes above 1 are not zero.
 _BLOCKS = tl.constexpr(8)  # For each program.
 
 
-def rice_encode(
-    segments: Sequence[tuple[torch.Tensor, torch.Tensor]],
-) -> list[tuple[bytes, NDArray[np.int32]]]:
-    """Code each segment's int32 positions and values. There may be 2^24 of each in all.
-
-    Return its stream, and those of its magnitudes that are not 1. If any of those is over
-    ``ricecoder.LARGEST``, the stream is of no use.
-    """
+def rice_encode(segments: Sequence[Sparse]) -> list[bytes]:
+    """The segments are on one device, and have under 2^30 non-zeros in all."""
+    if not segments:
+        return []
     positions, values = map(torch.cat, zip(*segments, strict=True))
-    device, counts = values.device, np.array([len(found) for _, found in segments])
-    cuts = to_device(_starts(counts), device)
-    places = (values.abs() > 1).nonzero()[:, 0]
-    large = values[places].abs().clamp(max=ricecoder.LARGEST + 1)
+    device, counts = values.device, np.array([found.shape[0] for _, found in segments])
+    cuts = to_device(starts_of(counts), device)
+    places = round_sparse(values, _LARGE_ONLY, None).positions.long()
     large_cuts = torch.searchsorted(places, cuts)
+    excesses = values[places].abs() - 2
     places -= cuts[torch.searchsorted(cuts, places, right=True) - 1]
-    numbers = torch.cat([_gaps(positions, cuts), _gaps(places, large_cuts), large - 2])
-    large_counts = np.diff(download(large_cuts))
+    numbers = torch.cat([_gaps(positions, cuts), _gaps(places, large_cuts), excesses])
+    large_counts = np.diff(download(large_cuts)[0])
 
     # From here on, arrays have a row for each of the three lists and a column for each segment.
     lengths = np.stack([counts, large_counts, large_counts])
@@ -47,30 +47,27 @@ def rice_encode(
     widths = numbers.new_empty(blocks.table.shape[1])
     bits = numbers.new_zeros(2, len(widths) + 1)
     launch(_choose_widths, blocks.programs, device, numbers, *blocks.table[:2], widths, *bits)
-    before = bits.cumsum(1, dtype=torch.int32)
-    at_lists = download(before[:, to_device(blocks.firsts, device)])
+    before = torch.stack([x.cumsum(0) for x in bits])  # One axis at a time is far quicker.
+    (at_lists,) = download(before[:, to_device(blocks.firsts, device)])
     quotients, remainders = -(-np.diff(at_lists).reshape(2, *lengths.shape) // 8)
 
     # A stream has its signs, and then each list's widths, quotients and remainders.
     parts = np.stack([-(-lengths // (2 * ricecoder.BLOCK)), quotients, remainders], axis=1)
-    starts = _starts(np.vstack([-(-counts // 8), *parts]).T.reshape(-1))
+    starts = starts_of(np.vstack([-(-counts // 8), *parts]).T.reshape(-1))
     first_bits = 8 * starts[:-1].reshape(-1, 10).T
     origins = np.stack([first_bits[1 + part :: 3].reshape(-1) for part in range(3)])
     origins -= np.vstack([4 * blocks.firsts, at_lists])[:, :-1]
-    sign_origins = first_bits[0] - _starts(counts)[:-1]
+    sign_origins = first_bits[0] - starts_of(counts)[:-1]
     words = values.new_zeros(starts[-1] // 4 + 2)
-    tables = (to_device(x.astype(np.int32), device) for x in (*origins, sign_origins))
+    tables = (to_device(x, device) for x in (*origins, sign_origins))
     arguments = numbers, *blocks.table, widths, *before, words, *tables, values, len(values)
     launch(_pack, blocks.programs, device, *arguments)
 
-    data, magnitudes = download(words).view(np.uint8), download(large)
     headers = np.vstack([counts, large_counts, quotients]).T.tolist()
-    streams = np.split(data, starts[10::10])[:-1]
+    streams = np.split(download(words)[0].view(np.uint8), starts[10::10])[:-1]
     return [
-        (ricecoder.HEADER.pack(ricecoder.MARK, *header) + stream.data, found)
-        for header, stream, found in zip(
-            headers, streams, np.split(magnitudes, np.cumsum(large_counts))[:-1], strict=True
-        )
+        ricecoder.write_header(*header) + stream.data
+        for header, stream in zip(headers, streams, strict=True)
     ]
 
 
@@ -82,8 +79,8 @@ class _Blocks:
     """
 
     def __init__(self, lengths: NDArray[Any], device: torch.device) -> None:
-        counts, starts = -(-lengths // ricecoder.BLOCK), _starts(lengths)
-        self.firsts = _starts(counts)
+        counts, starts = -(-lengths // ricecoder.BLOCK), starts_of(lengths)
+        self.firsts = starts_of(counts)
         self.programs = triton.cdiv(int(self.firsts[-1]), _BLOCKS.value)
         owner = np.repeat(np.arange(len(lengths)), counts)
         start = starts[owner] + ricecoder.BLOCK * (np.arange(len(owner)) - self.firsts[owner])
@@ -94,11 +91,6 @@ class _Blocks:
             owner,
         )
         self.table = to_device(table, device)
-
-
-def _starts(lengths: NDArray[Any]) -> NDArray[np.int64]:
-    """Return where runs of these lengths start, and where the last one ends."""
-    return np.concatenate([[0], np.cumsum(lengths)])
 
 
 def _gaps(ascending: torch.Tensor, cuts: torch.Tensor) -> torch.Tensor:
@@ -146,7 +138,8 @@ def _choose_widths(
 @triton.jit
 def _set_bits(words: tl.tensor, bit: tl.tensor, value: tl.tensor) -> None:
     """A value of up to 16 bits may reach into a second word."""
-    low, high = value << (bit & 31), (value >> 1) >> (31 - (bit & 31))
+    shift = (bit & 31).to(tl.int32)
+    low, high = value << shift, (value >> 1) >> (31 - shift)
     tl.atomic_or(words + (bit >> 5), low, low != 0, sem="relaxed")
     tl.atomic_or(words + (bit >> 5) + 1, high, high != 0, sem="relaxed")
 

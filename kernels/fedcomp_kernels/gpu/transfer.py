@@ -1,20 +1,31 @@
-"""Copies between host and device, with small tensors sharing one transfer."""
+"""Copies between host and device. Many tensors share one transfer, and one wait."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-_SMALL = 2**20
-_PIECE = 2**22
+from fedcomp_kernels import parallel
+
+# Copies go through pinned memory, which torch reuses, in pieces of about this many bytes.
+_PIECE = 2**25
 _ALIGNMENT = 16
 
 
-def download(x: torch.Tensor) -> NDArray[Any]:
-    """Copy through pinned memory, which torch reuses: fresh pages are ten times slower."""
-    return torch.empty_like(x, device="cpu", pin_memory=x.is_cuda).copy_(x).numpy()
+def download(*tensors: torch.Tensor) -> list[NDArray[Any]]:
+    """Copy tensors to the host. This is the only place that waits for a device."""
+    copies = [
+        torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda).copy_(
+            x, non_blocking=True
+        )
+        for x in tensors
+    ]
+    for device in {x.device for x in tensors if x.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return [x.numpy() for x in copies]
 
 
 def to_device(x: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -25,40 +36,63 @@ def to_device(x: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 def fetch(tensors: Sequence[torch.Tensor]) -> list[NDArray[np.uint8]]:
     """Return the bytes of each contiguous tensor."""
-    flat = [
-        x.reshape(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
-        for x in tensors
-    ]
-    results: dict[int, NDArray[np.uint8]] = {}
-    for device in {x.device for x in flat}:
-        small = [i for i, x in enumerate(flat) if x.device == device and len(x) < _SMALL]
-        if small:
-            joined = download(torch.cat([flat[i] for i in small]))
-            pieces = np.split(joined, np.cumsum([len(flat[i]) for i in small]))
-            results |= {i: piece.copy() for i, piece in zip(small, pieces, strict=False)}
-    return [results[i] if i in results else x.cpu().numpy() for i, x in enumerate(flat)]
+    found = [np.empty(x.nbytes, np.uint8) for x in tensors]
+    kinds = defaultdict(list)
+    for x, target in zip(tensors, found, strict=True):
+        kinds[x.device, x.dtype].append((x.reshape(-1), target))
+    for (_, dtype), pairs in kinds.items():
+        for parts in _pieces([len(target) for _, target in pairs], dtype.itemsize):
+            sources = (
+                pairs[i][0][part.start // dtype.itemsize : part.stop // dtype.itemsize]
+                for i, part, _ in parts
+            )
+            (data,) = download(torch.cat(list(sources)).view(torch.uint8))
+            _copy([(pairs[i][1][part], data[within]) for i, part, within in parts])
+    return found
 
 
 def place(arrays: Sequence[NDArray[Any]], device: Any) -> list[torch.Tensor]:
-    """Copy flat arrays of types that torch knows to a device."""
-    small = [i for i, x in enumerate(arrays) if 0 < x.nbytes < _SMALL]
-    starts = np.cumsum([0, *(-(-arrays[i].nbytes // _ALIGNMENT) * _ALIGNMENT for i in small)])
-    joined = np.zeros(starts[-1], np.uint8)
-    for i, start in zip(small, starts, strict=False):
-        joined[start : start + arrays[i].nbytes] = np.ascontiguousarray(arrays[i]).view(np.uint8)
-    moved = torch.from_numpy(joined).to(device)
-    results = {
-        i: moved[start : start + arrays[i].nbytes].view(getattr(torch, arrays[i].dtype.name))
-        for i, start in zip(small, starts.tolist(), strict=False)
-    }
-    return [results[i] if i in results else _upload(x, device) for i, x in enumerate(arrays)]
+    """Copy flat arrays of types that torch knows to a device. The results share one buffer."""
+    sources = [np.ascontiguousarray(x).view(np.uint8) for x in arrays]
+    sizes = [len(x) + -len(x) % _ALIGNMENT for x in sources]
+    joined, done = torch.empty(sum(sizes), dtype=torch.uint8, device=device), 0
+    for parts in _pieces([len(x) for x in sources], _ALIGNMENT):
+        length = parts[-1][2].stop
+        piece = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=joined.is_cuda)
+        data = np.asarray(piece)
+        _copy([(data[within], sources[i][part]) for i, part, within in parts])
+        joined[done : done + length].copy_(piece, non_blocking=True)
+        done += length + -length % _ALIGNMENT
+    views = {x.dtype: joined.view(getattr(torch, x.dtype.name)) for x in _one_of_each(arrays)}
+    starts = np.cumsum([0, *sizes]).tolist()
+    return [
+        views[x.dtype].narrow(0, start // x.itemsize, len(x))
+        for x, start in zip(arrays, starts, strict=False)
+    ]
 
 
-def _upload(x: NDArray[Any], device: Any) -> torch.Tensor:
-    """Torch's threads fill one pinned piece while the one before crosses."""
-    source = torch.from_numpy(np.require(x, requirements="W"))
-    target = torch.empty_like(source, device=device)
-    for start in range(0, len(x), _PIECE):
-        piece, place = source[start : start + _PIECE], target[start : start + _PIECE]
-        place.copy_(piece.pin_memory() if target.is_cuda else piece, non_blocking=True)
-    return target
+def _one_of_each(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    return list({x.dtype: x for x in arrays}.values())
+
+
+def _pieces(sizes: Sequence[int], alignment: int) -> Iterator[list[tuple[int, slice, slice]]]:
+    """Lay runs of bytes end to end, and cut that into pieces.
+
+    For each part of a piece, give the run's number, where it is in that, and where in the piece.
+    """
+    parts, filled = [], 0
+    for i, size in enumerate(sizes):
+        start = 0
+        while start < size:
+            length = min(size - start, _PIECE - filled)
+            parts.append((i, slice(start, start + length), slice(filled, filled + length)))
+            start, filled = start + length, filled + length + -length % alignment
+            if filled == _PIECE:
+                yield parts
+                parts, filled = [], 0
+    if parts:
+        yield parts
+
+
+def _copy(pairs: Sequence[tuple[NDArray[np.uint8], NDArray[np.uint8]]]) -> None:
+    parallel.each(lambda pair: np.copyto(*pair), pairs, sum(len(x) for x, _ in pairs) // 4)

@@ -38,7 +38,10 @@ class Case:
     named: dict[str, Any] = field(default_factory=dict)
 
     def run(self, kernels: ModuleType) -> tuple[Any, ...]:
-        result = getattr(kernels, self.kernel)(*self.arguments, **self.named)
+        call = getattr(kernels, self.kernel)
+        if self.kernel == "fold":  # It takes many operands.
+            return tuple(call(*([argument] for argument in self.arguments)))
+        result = call(*self.arguments, **self.named)
         return result if isinstance(result, tuple) else (result,)
 
     def checked(self, kernels: ModuleType, oracle: ModuleType = reference) -> tuple[Any, ...]:
@@ -78,7 +81,8 @@ def folding_cases(x: Any, kernels: ModuleType) -> Iterator[Case]:
     for times in 1, 8:
         columns = -(-len(x) // ROWS // times)
         yield Case(f"fold, {times} to a sum", "fold", (x, columns, 1))
-        yield Case(f"unfold, {times} to a sum", "unfold", (kernels.fold(x, columns, 1), len(x), 1))
+        (sums,) = kernels.fold([x], [columns], [1])
+        yield Case(f"unfold, {times} to a sum", "unfold", (sums, len(x), 1))
 
 
 def nf4_case(x: Any) -> Case:

@@ -53,9 +53,9 @@ def kernels_report(count: int) -> Iterator[str]:
 def _entropy_coding(x: torch.Tensor) -> str:
     """Code one segment of a sketch, at the rate that the default preset has on gpt-finetune."""
     step = step_for(noise_at(UPLINK_BITS))
-    positions, values = gpu.round_sparse(x[:SEGMENT], 1 / step, None)
-    on_host = tensors.to_host(positions), tensors.to_host(values)
-    ((data, _),) = gpu.rice_encode([(positions, values)])
+    segment = gpu.round_sparse(x[:SEGMENT], 1 / step, None)
+    on_host = [tensors.to_host(part) for part in segment]
+    (data,) = gpu.rice_encode([segment])
     checks.require(data == ricecoder.encode(*on_host), "the Rice coder")
     ratio = len(data) / len(rangecoder.encode(*on_host))
     return row("Rice codes' bytes, over the range coder's", "", f"{ratio:.3f}x")
