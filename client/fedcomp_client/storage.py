@@ -21,9 +21,10 @@ _RECORDS = {
     Section.PENDING_NONCES: "fedcomp.pending-nonces",
     Section.SECAGG: "fedcomp.secagg",
 }
-# A SuperNode has seconds to save a context, and drops all of it, the user's part too, if it fails.
-_MOST_IN_CONTEXT = 2**23
+# Flower copies a context many times for each message, so beyond this many bytes a file is quicker.
+_MOST_IN_CONTEXT = 2**20
 # Once this many files have gone missing, the disk does not follow the node, so more is kept there.
+# A SuperNode has seconds to save a context, and drops all of it, the user's part too, if it fails.
 _LOST_KEY, _LOST_TOO_OFTEN, _MOST_WITHOUT_A_DISK = "fedcomp.lost-files", 2, 2**25
 
 
@@ -89,10 +90,14 @@ class ContextStorage:
                 spill.write(pieces, token)
                 record.setdefault(name, str(token))
             except (OSError, RuntimeError, ValueError) as error:  # No room, no home, or a bad cap.
-                log.warn(
-                    f"the state could not be saved, which may cost a whole download ({error}). "
-                    "Set FEDCOMP_STATE_DIR to a folder that can be written."
-                )
+                fits = size <= _MOST_WITHOUT_A_DISK
+                if fits:
+                    record.setdefault(name, b"".join(pieces))
+                if not fits or token.outlives_its_run:
+                    log.warn(
+                        f"the state could not be saved, which may cost a whole download ({error}). "
+                        "Set FEDCOMP_STATE_DIR to a folder that can be written."
+                    )
 
     def remove(self, section: Section, name: str) -> None:
         record = self._record(section)

@@ -14,7 +14,15 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcomp_kernels.operands import MagnitudeStats, ReplySums, Scaled, Segment, Sparse
+from fedcomp_kernels.operands import (
+    ContentSums,
+    FloatingGrid,
+    MagnitudeStats,
+    ReplySums,
+    Scaled,
+    Segment,
+    Sparse,
+)
 from fedcomp_kernels.reference import Bytes, Floats
 
 # The oldest whose kernels' output has been checked on a GPU.
@@ -92,9 +100,21 @@ class Backend(Protocol):
 class CpuBackend(Backend, Protocol):
     def dot(self, a: Floats, b: Floats, /) -> float: ...
 
-    def materialize(self, x: Any, /) -> Floats: ...
+    def materialize(self, x: Any, part: slice = ..., /) -> Floats: ...
 
-    def line_sums(self, x: NDArray[Any], width: int, /) -> tuple[NDArray[Any], NDArray[Any]]: ...
+    def content_sums(self, x: NDArray[Any], width: int, enough: int, /) -> ContentSums: ...
+
+    def magnitudes_below(
+        self, x: NDArray[Any], factors: tuple[float, float], /
+    ) -> tuple[int, float, tuple[int, int]]: ...
+
+    def relative_error(self, x: NDArray[Any], estimate: NDArray[Any], /) -> float: ...
+
+    def floating_integers(self, x: NDArray[Any], grid: FloatingGrid, /) -> NDArray[np.int64]: ...
+
+    def floating_values(
+        self, integers: NDArray[Any], grid: FloatingGrid, dtype: np.dtype[Any], /
+    ) -> NDArray[Any]: ...
 
     def change_sums(self, x: Floats, before: Floats, /) -> tuple[float, float]: ...
 

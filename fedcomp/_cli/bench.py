@@ -9,7 +9,7 @@ from fedcomp_kernels import parallel
 
 from .errors import UsageError, positive
 
-_PARTS = "model", "adapters", "round", "client", "cpu", "server", "gpu"
+_PARTS = "model", "adapters", "shared", "round", "client", "cpu", "server", "gpu"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         choices=_PARTS,
         action="append",
-        help="run this part: a round of a small language model, or of its adapters; a round of a "
-        "synthetic model on one core, or with a GPU client; the CPU's kernels; the server's "
-        "memory; the GPU's kernels. May be repeated",
+        help="run this part: a round of a small language model, or of its adapters; that model's "
+        "clients sharing a GPU; a round of a synthetic model on one core, or with a GPU client; "
+        "the CPU's kernels; the server's memory; the GPU's kernels. May be repeated",
     )
     add("--round-values", type=positive, default=10**7, metavar="N", help="default: 10 million")
     add("--cpu-values", type=positive, default=2**24, metavar="N", help="default: 2^24")
@@ -68,6 +68,10 @@ def _report(part: str, arguments: argparse.Namespace) -> Iterator[str]:
         yield from on_server.report(arguments.server_values)
     elif reason := why_no_gpu():
         yield f"Skipping '{part}': {reason}"
+    elif part == "shared":
+        from fedcomp_simulations.benchmarks.speed import shared_gpu
+
+        yield from shared_gpu.report("SmolLM2-135M", shapes.language_model())
     elif part == "client":
         layers = shapes.llama(arguments.layers * shapes.VALUES_IN_A_WIDE_LAYER)
         yield from whole_round.report("Llama's layers", layers, 4, "cuda")

@@ -10,6 +10,7 @@ from fedcomp._arrays.lines import LineScales
 from fedcomp._arrays.sampling import stride_for
 from fedcomp._arrays.tensors import Array
 from fedcomp._tuning import CONTENT
+from fedcomp_kernels.operands import Axis, ContentSums
 
 
 class Content(NamedTuple):
@@ -41,105 +42,76 @@ class Content(NamedTuple):
         return self.low < 0 < self.high
 
 
-class _LineSums(NamedTuple):
-    """Each has an item for every row, or for every column."""
-
-    non_zeros: Array
-    mass: Array
-    total: Array
-    squares: Array
-    positives: Array
-
-
-def examine(x: Array, earlier: LineScales | None = None) -> Content:
-    """Look at a whole tensor. Its ``earlier`` scales are kept if they still fit."""
-    x = tensors.widen(x)
-    sums, stride = _line_sums(x), stride_for(x.shape)
-    scales = _scales(x, sums, earlier)
-    even = np.abs(x.reshape(-1)[::stride], dtype=float)
-    even = even / scales.sample(stride) if scales else even
-    if has_zeros := bool(sums[0].non_zeros.sum() < x.size):
-        # The sample may have missed the few non-zeros.
-        even = even[even > 0] if even.any() else np.abs(x[x != 0], dtype=float)
-    magnitude = float(even.sum()) / max(len(even), 1)
+def examine(x: Array, earlier: LineScales | None = None) -> Content | None:
+    """Return None if it cannot be rounded. Its ``earlier`` scales are kept if they still fit."""
+    x, stride = tensors.widen(x), stride_for(x.shape)
+    sums = _sums(x)
+    if not (sums.squares < math.inf and tensors.in_lossy_range(max(-sums.low, sums.high))):
+        return None
+    scales, even = _scales(x, sums, earlier), x.reshape(-1)[::stride]
+    magnitude, is_even = _magnitude(even / scales.sample(stride) if scales else even)
+    if sums.non_zeros and not magnitude:  # The sample has missed the few non-zeros.
+        magnitude, is_even = _magnitude(x.reshape(-1))
     is_weight = (
         x.size >= CONTENT.smallest_weight
         and not lines.is_vector(x.shape)
-        and magnitude > 0
-        and all(map(_is_about_zero, sums))
-        and _is_even(even)
+        and sums.low < 0 < sums.high
+        and all(a.one_signed <= CONTENT.one_signed_lines * a.long for a in _axes(x, sums))
+        and is_even
     )
-    low, high = float(x.min()), float(x.max())
-    return Content(low, high, _spread(x, sums[0]), has_zeros, scales, magnitude, is_weight)
+    has_zeros = sums.non_zeros < x.size
+    return Content(sums.low, sums.high, _spread(x, sums), has_zeros, scales, magnitude, is_weight)
 
 
-def _is_even(magnitudes: Array) -> bool:
-    """Whether neither half of the values, nor a small share, lies far below the rest.
+def _magnitude(x: Array) -> tuple[float, bool]:
+    """Return the mean magnitude of the non-zeros, and whether neither half of them, nor a small
+    share, lies far below the rest.
 
     In a spread about zero, the magnitude below which a share lies is in proportion to that share.
     """
-    typical = math.sqrt(tensors.energy(magnitudes) / len(magnitudes))
-    return all(
-        np.count_nonzero(magnitudes <= 2 * share * typical / CONTENT.unevenness)
-        <= share * len(magnitudes)
-        for share in (1 / 2, CONTENT.small_share)
-    )
+    factors = 1 / CONTENT.unevenness, 2 * CONTENT.small_share / CONTENT.unevenness
+    count, magnitude, (first, second) = backend.cpu().magnitudes_below(x, factors)
+    return magnitude, first <= count / 2 and second <= CONTENT.small_share * count
 
 
-def _line_sums(x: Array) -> list[_LineSums]:
-    """Return the sums of the rows, and unless it is a vector those of the columns."""
-    found = backend.cpu().line_sums(x.reshape(-1), lines.matrix_shape(x.shape)[1])
-    return [_LineSums(*sums) for sums in found[: 1 if lines.is_vector(x.shape) else 2]]
+def _sums(x: Array) -> ContentSums:
+    width = lines.matrix_shape(x.shape)[1]
+    return backend.cpu().content_sums(x.reshape(-1), width, CONTENT.shortest_line)
 
 
-def _spread(x: Array, rows: _LineSums) -> float:
-    energy, mean = rows.squares.sum() / x.size, rows.total.sum() / x.size
+def _axes(x: Array, sums: ContentSums) -> list[Axis]:
+    """Return the rows, and unless it is a vector the columns."""
+    return [sums.rows] if lines.is_vector(x.shape) else [sums.rows, sums.columns]
+
+
+def _spread(x: Array, sums: ContentSums) -> float:
+    energy, mean = sums.squares / x.size, sums.total / x.size
     # Far from zero, the difference of these two would be all rounding.
     return math.sqrt(energy - mean**2) if mean**2 < energy / 2 else float(x.std(dtype=float))
 
 
-def _is_about_zero(axis: _LineSums) -> bool:
-    """Whether both signs occur in the tensor, and in nearly all of its long lines."""
-    if axis.positives.sum() in (0, axis.non_zeros.sum()):
-        return False
-    is_long = axis.non_zeros >= CONTENT.shortest_line
-    has_one_sign = (axis.positives == 0) | (axis.positives == axis.non_zeros)
-    return bool(
-        np.count_nonzero(is_long & has_one_sign)
-        <= CONTENT.one_signed_lines * np.count_nonzero(is_long)
-    )
-
-
-def _scales(x: Array, sums: list[_LineSums], earlier: LineScales | None) -> LineScales | None:
+def _scales(x: Array, sums: ContentSums, earlier: LineScales | None) -> LineScales | None:
     """Scale one axis at a time, since a large row makes the columns look uneven too."""
-    if not _has_small_lines(sums):
+    if not _has_small_lines(axes := _axes(x, sums)):
         return None
-    if earlier and not _has_small_lines(_line_sums(earlier.divide(x))):
+    if earlier and not _has_small_lines(_axes(x, _sums(earlier.divide(x)))):
         return earlier
     scales, margin = LineScales.none(x.shape), 1 - math.log2(CONTENT.unevenness)
-    for _ in sums:
-        octaves = list(map(_octaves, sums))
+    for _ in axes:
+        octaves = list(map(_octaves, axes))
         axis = int(np.argmax([np.mean(found < margin) for found in octaves]))
         scales = scales.plus(axis, np.where(octaves[axis] < margin, np.rint(octaves[axis]), 0))
-        if not _has_small_lines(sums := _line_sums(scales.divide(x))):
+        if not _has_small_lines(axes := _axes(x, _sums(scales.divide(x)))):
             break
     return scales
 
 
-def _has_small_lines(sums: list[_LineSums]) -> bool:
-    sizes = (x[x > 0] for x in map(_sizes, sums))
-    return any(len(x) and (CONTENT.unevenness * x.min()) ** 2 * len(x) < x @ x for x in sizes)
+def _has_small_lines(axes: list[Axis]) -> bool:
+    return any(CONTENT.unevenness * axis.smallest < axis.typical for axis in axes)
 
 
-def _sizes(axis: _LineSums) -> Array:
-    """Return the mean magnitude of each line's non-zeros."""
-    return np.asarray(axis.mass / np.maximum(axis.non_zeros, 1))
-
-
-def _octaves(axis: _LineSums) -> Array:
-    """Return how far each line's size is from the root mean square of all of those."""
-    is_used, octaves = axis.mass > 0, np.zeros(len(axis.mass))
-    if is_used.any():
-        sizes = _sizes(axis)[is_used]
-        octaves[is_used] = np.log2(sizes) - math.log2(np.mean(sizes**2)) / 2
+def _octaves(axis: Axis) -> Array:
+    """Return how far each line's size is from the typical one."""
+    is_used, octaves = axis.sizes > 0, np.zeros(len(axis.sizes))
+    octaves[is_used] = np.log2(axis.sizes[is_used] / axis.typical)
     return octaves

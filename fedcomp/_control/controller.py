@@ -5,8 +5,10 @@ strategy. ``fedcomp._tuning`` defines E, N and s.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
 
 from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.base import RAW, Compressor
@@ -25,8 +27,7 @@ from .traits import Aggregation
 MEASURED_VALUES, _FEWEST_MEASURED = 2**22, 2**12
 
 
-@dataclass(frozen=True)
-class Controller:
+class Controller(msgspec.Struct, frozen=True):
     """The state of one model. :meth:`observe` returns the next state, and :meth:`plan` is pure.
 
     Attributes
@@ -39,7 +40,7 @@ class Controller:
         The plan under which that one was sent.
     """
 
-    tensors: Mapping[str, TensorHistory] = field(default_factory=dict)
+    tensors: Mapping[str, TensorHistory] = {}
     clients: float = 1
     is_trained: bool = False
     last_plan: RoundPlan | None = None
@@ -162,24 +163,25 @@ class Controller:
             yield Reason.NOT_FLOATS
             return
         size, is_replaced = found.values.size, bool(found.move and not found.move.is_nudge)
-        holds = {
-            Reason.STRUCTURE: found.has_structure,
-            Reason.TINY: record.is_tiny or size <= conditions.preset.tiny_values,
-            Reason.PROBATION: conditions.is_on_probation,
-            Reason.SOLVED: found.exact_rounds > 0,
-            Reason.DISCRETE: found.is_discrete,
-            Reason.FROZEN: found.is_frozen,
-            Reason.STATISTICS: record.holds_statistics and not conditions.is_query,
-            Reason.ONE_SIGNED: not content.has_both_signs,
-            Reason.SMALL: size < CONTENT.smallest_weight,
-            Reason.NOT_A_WEIGHT: not content.is_weight,
-            Reason.REPLACED: is_replaced,
-            Reason.NOT_TRAINED: not (self.is_trained or (conditions.is_trained and not found.move)),
-            Reason.ON_TRIAL: bool(found.times_solved)
-            and response.at_most > CONTROL.solved_response,
-            Reason.NO_MEAN: conditions.aggregation is Aggregation.OTHER,
-        }
-        yield from (reason for reason, is_so in holds.items() if is_so)
+        is_untrained = not (self.is_trained or (conditions.is_trained and not found.move))
+        is_on_trial = bool(found.times_solved) and response.at_most > CONTROL.solved_response
+        holds = (
+            (Reason.STRUCTURE, found.has_structure),
+            (Reason.TINY, record.is_tiny or size <= conditions.preset.tiny_values),
+            (Reason.PROBATION, conditions.is_on_probation),
+            (Reason.SOLVED, found.exact_rounds > 0),
+            (Reason.DISCRETE, found.is_discrete),
+            (Reason.FROZEN, found.is_frozen),
+            (Reason.STATISTICS, record.holds_statistics and not conditions.is_query),
+            (Reason.ONE_SIGNED, not content.has_both_signs),
+            (Reason.SMALL, size < CONTENT.smallest_weight),
+            (Reason.NOT_A_WEIGHT, not content.is_weight),
+            (Reason.REPLACED, is_replaced),
+            (Reason.NOT_TRAINED, is_untrained),
+            (Reason.ON_TRIAL, is_on_trial),
+            (Reason.NO_MEAN, conditions.aggregation is Aggregation.OTHER),
+        )
+        yield from (reason for reason, is_so in holds if is_so)
 
 
 def _first(reasons: list[Reason], setting: Setting, name: str, found: TensorHistory) -> Reason:

@@ -1,7 +1,9 @@
 """What the models so far have shown of one tensor."""
 
 import math
-from dataclasses import dataclass, replace
+
+import msgspec
+from msgspec.structs import replace
 
 from fedcomp._arrays import backend, tensors
 from fedcomp._arrays.lines import LineScales
@@ -16,8 +18,7 @@ from fedcomp._tuning import CONTROL
 from .response import Estimate, Probe, measure
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(msgspec.Struct, frozen=True):
     """A tensor's latest move.
 
     Attributes
@@ -38,8 +39,7 @@ class Move:
     count: int
 
 
-@dataclass(frozen=True)
-class TensorHistory:
+class TensorHistory(msgspec.Struct, frozen=True):
     """It is never changed, so a model that forks can share it.
 
     Attributes
@@ -64,7 +64,7 @@ class TensorHistory:
     began_at_zero: bool = False
     move: Move | None = None
     still_rounds: int = 0
-    response: Estimate = Estimate()  # noqa: RUF009 (a tuple)
+    response: Estimate = Estimate()
     probe: Probe | None = None
     exact_rounds: int = 0
     times_solved: int = 0
@@ -78,12 +78,14 @@ class TensorHistory:
     def with_values(self, x: Array, scales: LineScales | None = None) -> "TensorHistory":
         """``scales`` are kept if they fit, where it has none of its own yet."""
         was_integer = self.was_integer or x.dtype.kind in "biu"
-        if was_integer or x.size <= 1 or not tensors.can_round(x):
+        is_float = not was_integer and x.size > 1 and tensors.is_float(x.dtype)
+        earlier = self.content.scales if self.content else scales
+        if not (is_float and (content := weights.examine(x, earlier))):
             return TensorHistory(x, None, was_integer=was_integer)
         return replace(
             self,
             values=x,
-            content=weights.examine(x, self.content.scales if self.content else scales),
+            content=content,
             is_discrete=exactness.is_discrete(x),
             has_structure=exactness.has_structure(x, began_at_zero=self.began_at_zero),
         )

@@ -4,7 +4,8 @@ Each direction has N / E = min(undone share / s, the preset's limit), in the ter
 """
 
 import math
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from fedcomp._compressors.base import Compressor
 from fedcomp._compressors.parts.normal_rounding import noise_at

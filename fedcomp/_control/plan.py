@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+import msgspec
+
 from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.base import Compressor
 from fedcomp._content.weights import Content
@@ -112,8 +114,7 @@ class Conditions:
     has_checkpoint: bool = False
 
 
-@dataclass(frozen=True)
-class TensorPlan:
+class TensorPlan(msgspec.Struct, frozen=True):
     """How one tensor travels in one round.
 
     Attributes
@@ -143,7 +144,7 @@ class TensorPlan:
     content: Content | None = None
     step: float = math.inf
     lag: float = 0
-    noise: Noise = Noise()  # noqa: RUF009 (a tuple)
+    noise: Noise = Noise()
     noise_in_move: float = 0
     is_first: bool = False
     move_energy: float = 0

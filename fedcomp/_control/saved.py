@@ -1,11 +1,11 @@
 """A controller as plain data: what it has measured, without the model's values."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Protocol
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from fedcomp._arrays.tensors import Array
 from fedcomp._lattice.lattices import Stepped

@@ -73,7 +73,13 @@ class LatticeDelta:
 
     @classmethod
     def of_moves(
-        cls, positions: Array, moves: Array, new: LatticeTensor, *, stays: bool
+        cls,
+        positions: Array,
+        moves: Array,
+        new: LatticeTensor,
+        *,
+        stays: bool,
+        is_tried: bool = False,
     ) -> "LatticeDelta":
         _, shape = tensor_spec = new.tensor_spec
         if contexts_pay(shape, len(positions)):
@@ -81,7 +87,7 @@ class LatticeDelta:
             difference[positions] = moves
             coded = write_matrix(difference.reshape(shape))
         else:
-            coded = write_for_many_readers(positions, moves, tensor_spec.size)
+            coded = write_for_many_readers(positions, moves, tensor_spec.size, is_tried=is_tried)
         return cls(new.lattice, new.bounds, coded, stays)
 
     def apply(self, held: LatticeTensor | None, tensor_spec: TensorSpec) -> LatticeTensor:

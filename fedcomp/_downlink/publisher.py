@@ -8,9 +8,10 @@ from fedcomp._arrays.tensors import Array
 from fedcomp._compressors.base import Compressor
 from fedcomp._control.plan import Conditions, RoundPlan
 from fedcomp._lattice.tensor import Version, digest_of, layout_of
+from fedcomp._wire.integers import is_rice
 from fedcomp_kernels import parallel
 
-from .changes import Change, FromPretrained
+from .changes import Change, FromPretrained, LatticeDelta
 from .checkpoints import WORTH_ASKING, Checkpoint, name_of
 from .gaps import close_gaps
 from .history import History, Revision
@@ -20,6 +21,8 @@ from .rounding import Rounded, rounded
 
 # History may take as much memory as the model, or this much if that is more.
 _LEAST_HISTORY = 2**24
+# A tensor that Rice codes suit has them compared with another coder once in this many versions.
+_VERSIONS_A_TRIAL = 8
 
 
 class Publisher:
@@ -68,8 +71,11 @@ class Publisher:
         if isinstance(compressor := plan.conditions.downlink, Compressor):
             found = close_gaps(distinct, plan, held, compressor, self._seed)
 
+        tried = _suited_by_rice(last) if last else set()
+
         def advance(name: str) -> Rounded:
-            new = rounded(model[name], plan.tensors[name], plan.fine_bits, held.get(name))
+            own = model[name], plan.tensors[name], plan.fine_bits, held.get(name)
+            new = rounded(*own, is_tried=name in tried)
             new.tensor.digest  # noqa: B018  It is cached, and quickest here, in a thread.
             return new
 
@@ -122,3 +128,13 @@ class Publisher:
         floats = {name: x for name, x in model.items() if x.size > 1 and tensors.can_round(x)}
         if sum(x.size for x in floats.values()) >= WORTH_ASKING:
             self._origin.update({n: FromPretrained(name_of(x), x) for n, x in floats.items()})
+
+
+def _suited_by_rice(last: Publication) -> set[str]:
+    """Return the tensors whose last change was in Rice codes, but for those whose turn has come."""
+    return {
+        name
+        for turn, (name, changes) in enumerate(last.revision.changes.items(), last.number)
+        if turn % _VERSIONS_A_TRIAL
+        if isinstance(change := changes[-1], LatticeDelta) and change.stays and is_rice(change.data)
+    }

@@ -22,8 +22,18 @@ class Rounded(NamedTuple):
     changes: list[Change | None]
 
 
-def rounded(x: Array, plan: TensorPlan, fine_bits: int, before: LatticeTensor | None) -> Rounded:
-    """``before`` is whatever was last published under this name, of any type and shape."""
+def rounded(
+    x: Array,
+    plan: TensorPlan,
+    fine_bits: int,
+    before: LatticeTensor | None,
+    *,
+    is_tried: bool = False,
+) -> Rounded:
+    """``before`` is whatever was last published under this name, of any type and shape.
+
+    If it ``is_tried``, Rice codes have lately been found to suit its changes.
+    """
     held = before if before and before.tensor_spec == TensorSpec.of(x) else None
     if held and _may_stay(x, plan, held):
         return Rounded(held, [])
@@ -35,7 +45,7 @@ def rounded(x: Array, plan: TensorPlan, fine_bits: int, before: LatticeTensor | 
         cells := cell_lattice(x.dtype, content, plan.step, old)
     ):
         if held:
-            return _moved(x, cells, bounds, held, plan)
+            return _moved(x, cells, bounds, held, plan, is_tried)
         return Rounded(LatticeTensor.nearest(x, cells, bounds), [None])
     largest_step = min(plan.step, 2 * content.spread * 2.0**-fine_bits)
     if (lattice := fine_lattice(x, fine_bits, largest_step, old)) == EXACT:
@@ -62,7 +72,9 @@ def _after(held: LatticeTensor | None, new: LatticeTensor) -> Rounded:
     return Rounded(new, [LatticeDelta.between(held, new) if held else None])
 
 
-def _moved(x: Array, cells: Cells, bounds: bytes, held: LatticeTensor, plan: TensorPlan) -> Rounded:
+def _moved(
+    x: Array, cells: Cells, bounds: bytes, held: LatticeTensor, plan: TensorPlan, is_tried: bool
+) -> Rounded:
     """A value that wavers at the edge of its cell would be sent again and again, so it may lag."""
     kernels, stays = backend.cpu(), cells == held.lattice
     old = held if stays else LatticeTensor(held.tensor_spec, cells, held.predict(cells))
@@ -74,4 +86,5 @@ def _moved(x: Array, cells: Cells, bounds: bytes, held: LatticeTensor, plan: Ten
     if stays and not len(where) and bounds == held.bounds:
         return Rounded(held, [])
     new = old.moved(cells, bounds, lambda integers: kernels.add_at(integers, where, moves))
-    return Rounded(new, [LatticeDelta.of_moves(where, moves, new, stays=stays)])
+    delta = LatticeDelta.of_moves(where, moves, new, stays=stays, is_tried=is_tried and stays)
+    return Rounded(new, [delta])

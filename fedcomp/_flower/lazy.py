@@ -19,12 +19,22 @@ class LazyArray(Array):
     ArrayRecord's constructor serialises.
     """
 
+    source: object
+    _compute: Callable[[], tensors.Array] | None
+    _tensor_spec: TensorSpec
+
     def __init__(
         self, tensor_spec: TensorSpec, compute: Callable[[], tensors.Array], source: object = None
     ) -> None:
-        self.dtype, self.shape, self.stype = dtype_name(tensor_spec.dtype), tensor_spec.shape, NUMPY
-        self._compute: Callable[[], tensors.Array] | None = compute
-        self.source, self._tensor_spec = source, tensor_spec
+        # Array watches each assignment for a change to cached bytes, of which this has none yet.
+        vars(self).update(
+            dtype=dtype_name(tensor_spec.dtype),
+            shape=tensor_spec.shape,
+            stype=NUMPY,
+            source=source,
+            _compute=compute,
+            _tensor_spec=tensor_spec,
+        )
 
     @property
     def nbytes(self) -> int:

@@ -49,6 +49,7 @@ def _lattice_for(x: Array) -> Lattice:
     if is_short or exactness.is_discrete(x) or exactness.has_structure(x):
         return exact_lattice(x)
     content = weights.examine(x)
+    assert content  # Only tensors that can be rounded get here.
     peak = tensors.peak(content.scales.divide(x) if content.scales else x)
     if content.is_weight and (step := CONTENT.harmless_step * content.magnitude) > finest_step(
         peak

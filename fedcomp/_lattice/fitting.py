@@ -41,8 +41,8 @@ def fine_lattice(x: Array, bits: int, largest_step: float, old: Lattice | None =
     knee = math.frexp(min(largest_step, 2.0**100))[1] - 1 + kept
     patterns = float_bits.magnitudes(wide)
     least = int(patterns.min(where=patterns > 0, initial=float_bits.largest(wide.dtype)))
-    at_knee = int(float_bits.magnitudes(np.ldexp(wide.dtype.type(1), np.array(knee)))[0])
-    if min(least, at_knee) < int(float_bits.magnitudes(np.array(np.finfo(wide.dtype).tiny))[0]):
+    at_knee = float_bits.pattern_of_power(knee, wide.dtype)
+    if min(least, at_knee) < 1 << float_bits.mantissa_bits(wide.dtype):
         return EXACT  # Subnormal numbers have too few bits to lose any.
     floor = (min(least, at_knee) >> shift) - 1
     if isinstance(old, Floating) and (old.shift, old.knee is None) == (shift, False):

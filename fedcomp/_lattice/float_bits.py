@@ -1,5 +1,7 @@
 """The bits of a float's magnitude, as an integer: nearly its logarithm, and exactly reversible."""
 
+import functools
+
 import numpy as np
 
 from fedcomp._arrays import tensors
@@ -18,6 +20,12 @@ def magnitudes(x: Array) -> Array:
     return patterns & np.iinfo(patterns.dtype).max
 
 
+def pattern_of_power(exponent: int, dtype: DType) -> int:
+    """Return that of a power of two, which is not above 0 if that is no normal number."""
+    return exponent + np.finfo(dtype).maxexp - 1 << mantissa_bits(dtype)
+
+
+@functools.cache
 def largest(dtype: DType) -> int:
     return int(magnitudes(np.array(np.finfo(dtype).max))[0])
 

@@ -12,7 +12,7 @@ from fedcomp._arrays.tensors import FLOAT32, Array, DType, TensorSpec
 from fedcomp._wire.fields import PayloadError, expect, expect_int, expect_list
 from fedcomp._wire.scales import read_scales, write_scales
 from fedcomp._wire.steps import step_code, step_value
-from fedcomp_kernels.operands import Centres
+from fedcomp_kernels.operands import Centres, FloatingGrid
 
 from . import float_bits
 
@@ -38,7 +38,7 @@ class Lattice(ABC):
         flat = self._values(integers, dtype)
         if within:
             flat = flat.astype(np.promote_types(flat.dtype, _wide(dtype)), copy=False)
-            np.clip(flat, *within, out=flat)
+            np.minimum(np.maximum(flat, within[0], out=flat), within[1], out=flat)
         return np.asarray(tensors.cast(flat, dtype))
 
     @abstractmethod
@@ -50,7 +50,7 @@ class Lattice(ABC):
         return np.dtype(np.int32)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Lattice) and self.field == other.field
+        return self is other or self.field == getattr(other, "field", None)
 
 
 class _Exact(Lattice):
@@ -172,35 +172,17 @@ class Floating(Lattice):
 
     def integers(self, x: Array) -> Array:
         flat = tensors.widen(x).reshape(-1)
-        patterns = float_bits.magnitudes(flat).astype(np.int64)
-        # Ties go to the even one. A mean of fine replies has many, which would all round upwards.
-        counts = patterns + (1 << self.shift - 1) - 1 + (patterns >> self.shift & 1) >> self.shift
-        if self.knee is not None:
-            start, count, step = self._knee(flat.dtype)
-            with np.errstate(over="ignore", invalid="ignore"):
-                beyond = np.fmin((np.abs(flat) - start) / step, 2.0**60)
-            counts = np.where(beyond > 0, count + np.rint(beyond.clip(0)).astype(np.int64), counts)
-        counts = np.maximum(counts - self.floor, 1)
-        return np.where(flat < 0, -counts, counts * (patterns > 0))
+        return backend.cpu().floating_integers(flat, self._grid(flat.dtype))
 
     def _values(self, integers: Array, dtype: DType) -> Array:
-        wide = _wide(dtype)
-        most = float_bits.largest(wide) >> self.shift
-        counts = np.abs(integers.astype(np.int64)).clip(0, 2**61) + self.floor
-        flat = float_bits.from_magnitudes(np.minimum(counts, most) << self.shift, wide)
-        if self.knee is not None:
-            start, count, step = self._knee(wide)
-            with np.errstate(over="ignore"):
-                beyond = (start + (counts - count).astype(wide) * step).clip(0, np.finfo(wide).max)
-            flat = np.where(counts > count, beyond, flat)
-        return np.asarray(flat * np.sign(integers).astype(wide))
+        return backend.cpu().floating_values(integers, self._grid(_wide(dtype)), _wide(dtype))
 
-    def _knee(self, wide: DType) -> tuple[Any, int, Any]:
-        """Return the value at the knee, its shortened pattern, and the step from there on."""
-        assert self.knee is not None
-        start = np.ldexp(wide.type(1), self.knee)
-        count = int(float_bits.magnitudes(np.array(start))[0]) >> self.shift
-        return start, count, np.ldexp(start, self.shift - float_bits.mantissa_bits(wide))
+    def _grid(self, wide: DType) -> FloatingGrid:
+        if self.knee is None:
+            return FloatingGrid(self.shift, self.floor)
+        count = float_bits.pattern_of_power(self.knee, wide) >> self.shift
+        step = math.ldexp(1, self.knee + self.shift - float_bits.mantissa_bits(wide))
+        return FloatingGrid(self.shift, self.floor, math.ldexp(1, self.knee), count, step)
 
     def wide_type(self, dtype: DType) -> DType:
         return np.dtype(np.int64)

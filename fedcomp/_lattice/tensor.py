@@ -68,6 +68,8 @@ class LatticeTensor:
         """As :meth:`sample`, in the tensor's own type."""
         if isinstance(self.lattice, Stepped) and self.lattice.scales:
             return self.values().reshape(-1)[::stride]
+        if self.centres is not None:
+            return backend.cpu().materialize(self.centres, slice(None, None, stride))
         return self.lattice.values(self.integers[::stride], self.tensor_spec.dtype, self.range)
 
     @functools.cached_property

@@ -159,7 +159,7 @@ class ClientSession:
         self._models[key] = apply_delta(download.model, held, self._checkpoint)
         self._requests[key], self._resume_keys[key] = download.request, download.resume_key
         if terms := download.request.terms:
-            terms.by_tensor(list(self._models[key]))
+            terms.checked_noises(len(self._models[key]))
 
     def _load(self, key: str, slot: int) -> Version:
         self._names[key] = self._channel_of(key) + (f" (model {slot + 1})" if slot else "")

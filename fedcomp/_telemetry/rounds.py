@@ -1,15 +1,12 @@
 """How each tensor travelled in each round, and why."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from fedcomp._arrays import tensors
-from fedcomp._arrays.sampling import sample, stride_for
+from fedcomp._arrays import backend, tensors
+from fedcomp._arrays.sampling import stride_for
 from fedcomp._compressors.base import Compressor
 from fedcomp._control.plan import Reason, Treatment
 from fedcomp._downlink.publication import Publication
@@ -118,6 +115,5 @@ def _gap(sent: Publication, name: str) -> float:
     if is_exact or not sent.plan.tensors[name].content:
         return 0
     stride = stride_for(x.shape, _GAP_SAMPLE)
-    exact = sample(x, stride)
-    norm = float(np.linalg.norm(exact))
-    return float(np.linalg.norm(held.sample(stride) - exact)) / norm if 0 < norm < math.inf else 0
+    samples = x.reshape(-1)[::stride], held.strided(stride)
+    return backend.cpu().relative_error(*map(tensors.widen, samples))

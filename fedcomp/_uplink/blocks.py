@@ -37,7 +37,11 @@ def choose(updates: Mapping[str, Noisy]) -> dict[str, Block]:
         kept[name] = [profile.rows.mass > 0, profile.columns.mass > 0]
         in_moving_lines = math.prod(map(np.count_nonzero, kept[name])) - size + profile.unchanged
         if 256 * in_moving_lines >= bits_for(noise) * size:  # Else listing all adds a few percent.
-            unsettled[name] = (tensors.cast(x, FLOAT32) == 0).reshape(lines.matrix_shape(shape))
+            unsettled[name] = x
+    unsettled = {
+        name: (tensors.cast(x, FLOAT32) == 0).reshape(lines.matrix_shape(tuple(x.shape)))
+        for name, x in batches.materialize(unsettled).items()
+    }
     lengths = {name: [np.count_nonzero(x) for x in reversed(kept[name])] for name in unsettled}
     for axis in (0, 1) * _TURNS if unsettled else ():
         across = batches.place({name: kept[name][1 - axis] for name in unsettled}, unsettled)

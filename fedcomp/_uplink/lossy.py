@@ -113,19 +113,20 @@ def _split(updates: Mapping[str, Update], context: EncodeContext) -> dict[str, _
         for name, x in updates.items()
         if x.profile.unchanged or x.profile.size < CONTENT.smallest_weight
     }
-    parts: dict[str, Tensor] = {}
-    for name, (rows, columns) in blocks.choose(uneven).items():
-        if rows.all() and columns.all():
-            continue
+    if not uneven:
+        return splits
+    partial = {n: x for n, x in blocks.choose(uneven).items() if not (x[0].all() and x[1].all())}
+    dense, parts = batches.materialize({name: updates[name].values for name in partial}), {}
+    for name, (rows, columns) in partial.items():
         if rows.sum() * columns.sum() < CONTENT.smallest_weight:
-            splits[name] = _Split(None, rest=updates[name].values)
+            splits[name] = _Split(None, rest=dense[name])
         else:
-            parts[name], rest = _cut(updates[name], rows, columns)
+            parts[name], rest = _cut(dense[name], updates[name].profile, rows, columns)
             splits[name] = _Split(None, write_where(~np.concatenate([rows, columns])), rest)
-    for name, profile in profiles(parts).items() if parts else ():
-        values, whole, noise, *_ = updates[name]
+    for name, profile in profiles(parts).items():
+        _, whole, noise, *_ = updates[name]
         if not profile.energy:
-            splits[name] = _Split(None, rest=values)
+            splits[name] = _Split(None, rest=dense[name])
             continue
         # Rounding the rest takes about its share of the mass out of the noise that is allowed.
         noise *= profile.mass / whole.mass * whole.energy / profile.energy
@@ -133,15 +134,17 @@ def _split(updates: Mapping[str, Update], context: EncodeContext) -> dict[str, _
     return splits
 
 
-def _cut(update: Update, rows: Array, columns: Array) -> tuple[Tensor, Tensor | None]:
+def _cut(
+    x: Tensor, profile: ReplyProfile, rows: Array, columns: Array
+) -> tuple[Tensor, Tensor | None]:
     """Return the block, and the tensor without it, unless that is all zeros."""
-    matrix, profile = tensors.cast(update.values, FLOAT32).reshape(len(rows), -1), update.profile
+    matrix = tensors.cast(x, FLOAT32).reshape(len(rows), -1)
     down, across = (tensors.beside(np.flatnonzero(x), matrix) for x in (rows, columns))
     block = matrix[down] if columns.all() else matrix[down[:, None], across]
     if not (profile.rows.mass[~rows].any() or profile.columns.mass[~columns].any()):
         return block, None
     inside = tensors.beside(rows, matrix)[:, None] & tensors.beside(columns, matrix)
-    return block, (matrix * ~inside).reshape(tuple(update.values.shape))
+    return block, (matrix * ~inside).reshape(tuple(x.shape))
 
 
 def _write_rests(

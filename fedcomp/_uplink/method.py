@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fedcomp._arrays import tensors
+from fedcomp._arrays import batches, tensors
 from fedcomp._arrays.tensors import Tensor, TensorSpec
 from fedcomp._compressors.base import Compressor, EncodedTensor
 from fedcomp._compressors.context import EncodeContext
@@ -38,9 +38,16 @@ def decode(parts: list[Any], tensor_spec: TensorSpec, methods: Methods) -> Chang
     return Change(update.reshape(-1), None, read_where(parts[0], tensor_spec.size))
 
 
-def noise_in(encoded: EncodedTensor, values: Tensor, energy: float) -> float:
-    """Return the energy of the error over that of the values, whose sum of squares is given."""
-    error = tensors.widen(values) * 1  # A copy, wherever the values are.
-    encoded.add_to(error, -1)
-    error /= math.sqrt(energy or 1)
-    return float((error * error).sum())
+def noises_in(
+    encoded: Mapping[str, EncodedTensor], updates: Mapping[str, Update]
+) -> dict[str, float]:
+    """Return the energy of each tensor's error, over that of its update."""
+
+    def noise_in(name: str) -> Tensor:
+        error = tensors.widen(updates[name].values) * 1  # A copy, wherever the values are.
+        encoded[name].add_to(error, -1)
+        error /= math.sqrt(updates[name].profile.energy or 1)
+        return (error * error).sum()
+
+    found = batches.fetch({name: noise_in(name) for name in encoded})
+    return {name: float(noise) for name, noise in found.items()}

@@ -1,16 +1,22 @@
 """What the server tells a client about its upload."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
 
+from fedcomp._arrays.tensors import Array
 from fedcomp._control.plan import Noise, RoundPlan, Treatment
 from fedcomp._wire.fields import PayloadError, read_array, write_array
 
 # A tensor's byte is its treatment, plus these flags.
 _TREATMENT, _WEIGHT, _YIELDS = 3, 4, 8
+_FLAGS = {
+    treatment + _WEIGHT * is_weight + _YIELDS * yields: (treatment, is_weight, yields)
+    for treatment, is_weight, yields in itertools.product(Treatment, (False, True), (False, True))
+}
 
 
 class TensorTerms(NamedTuple):
@@ -53,22 +59,24 @@ class Terms(msgspec.Struct, array_like=True, frozen=True):
 
     def by_tensor(self, names: Sequence[str]) -> dict[str, TensorTerms]:
         """Raises PayloadError unless the terms fit a model of these tensors."""
-        codes = list(self.treatments)
-        if len(codes) != len(names) or any(code & _TREATMENT > Treatment.LOSSY for code in codes):
+        noises, found = map(Noise._make, self.checked_noises(len(names)).tolist()), {}
+        for name, code in zip(names, self.treatments, strict=True):
+            flags = _FLAGS[code & 15]
+            is_lossy = flags[0] is Treatment.LOSSY and not self.method
+            found[name] = TensorTerms(*flags, next(noises)) if is_lossy else TensorTerms(*flags)
+        return found
+
+    def checked_noises(self, tensors: int) -> Array:
+        """Return a row for each lossy tensor, unless the terms do not fit so many tensors."""
+        treatments = np.frombuffer(self.treatments, np.uint8) & _TREATMENT
+        if len(treatments) != tensors or (treatments > Treatment.LOSSY).any():
             raise PayloadError("the terms of the upload do not fit the model")
-        count = 0 if self.method else sum(code & _TREATMENT == Treatment.LOSSY for code in codes)
-        halves = read_array(self.noises, np.uint16, 3 * count, "the noises")
+        count = 0 if self.method else np.count_nonzero(treatments == Treatment.LOSSY)
+        halves = read_array(self.noises, np.uint16, 3 * int(count), "the noises")
         numbers = (halves.astype(np.uint32) << 16).view(np.float32).reshape(-1, 3)
         if not (halves <= 0x7F80).all() or not np.isfinite(numbers[:, 1:]).all():
             raise PayloadError("a noise is negative or not finite")
-        noises, found = iter(numbers.tolist()), {}
-        for name, code in zip(names, codes, strict=True):
-            treatment = Treatment(code & _TREATMENT)
-            noise = next(noises, ()) if treatment is Treatment.LOSSY else ()
-            found[name] = TensorTerms(
-                treatment, bool(code & _WEIGHT), bool(code & _YIELDS), Noise(*noise)
-            )
-        return found
+        return numbers
 
 
 def write_tensor_terms(plan: RoundPlan, *, with_noises: bool) -> tuple[bytes, bytes]:

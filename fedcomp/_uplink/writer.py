@@ -225,12 +225,13 @@ class _Writer:
         self, queued: Mapping[str, tuple[Base, lossy.Update]], compressor: Compressor
     ) -> None:
         updates = {name: update for name, (_, update) in queued.items()}
-        for name, encoded in method.encode(updates, compressor, self._context).items():
+        found, used = method.encode(updates, compressor, self._context), {}
+        for name, encoded in found.items():
             (start, update), x, held = queued[name], self._reply[name], self._base[name]
             if encoded.nbytes <= TensorSpec.of(x).nbytes + 3:
                 parts = [update.zeros, *self.methods.write(encoded)]
                 self.fields[name] = [Treatment.LOSSY.value, start.value, *parts]
-                self.noises[name] = method.noise_in(encoded, update.values, update.profile.energy)
+                used[name] = encoded
                 continue
             # The values are shorter. Error feedback has counted the rounded ones as sent.
             host, values = tensors.to_host(x), encoded.decode()
@@ -239,6 +240,7 @@ class _Writer:
                     host == 0, 0, values + tensors.widen(as_loaded(held.values(), host))
                 )
             self.fields[name] = _exact_field(tensors.cast(values, host.dtype), held, start)
+        self.noises |= method.noises_in(used, updates)
 
 
 def _clipped_noise(reply: Model, base: Version, terms: Terms) -> float | None:

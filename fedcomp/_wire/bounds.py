@@ -1,22 +1,26 @@
 """The field for a tensor's range: its least and its greatest value, in float32 or float64."""
 
 import math
+import struct
 
-import numpy as np
+from fedcomp._arrays.tensors import DType
 
-from fedcomp._arrays.tensors import DType, TensorSpec
+from .fields import PayloadError, expect
 
-from .fields import PayloadError, read_array, write_array
+_FLOATS, _DOUBLES = struct.Struct("<2f"), struct.Struct("<2d")
 
 
 def write_bounds(low: float, high: float, dtype: DType) -> bytes:
-    return write_array(np.array([low, high], TensorSpec(dtype, ()).widened().dtype))
+    return (_DOUBLES if dtype.itemsize > 4 else _FLOATS).pack(low, high)
 
 
 def read_bounds(field: object, dtype: DType) -> tuple[float, float] | None:
     if field is None:
         return None
-    low, high = read_array(field, TensorSpec(dtype, ()).widened().dtype, 2, "the range").tolist()
+    pair, data = _DOUBLES if dtype.itemsize > 4 else _FLOATS, expect(field, bytes, "the range")
+    if len(data) != pair.size:
+        raise PayloadError(f"the range should take {pair.size} bytes, not {len(data)}")
+    low, high = pair.unpack(data)
     if not -math.inf < low <= high < math.inf:
         raise PayloadError(f"a range cannot run from {low} to {high}")
     return low, high

@@ -1,6 +1,9 @@
 """The versioned, checksummed msgpack envelope. No other module knows msgpack."""
 
 import enum
+import io
+import math
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgpack
@@ -33,6 +36,8 @@ START = b"\x95\xa2fc"  # An array of five items, and the first of them: "fc".
 _CHECKSUM_START = b"\xc4\x08"
 _BIN32, _EXT32 = b"\xc6", b"\xc9"
 _LARGE = 2**16  # From this many bytes, msgpack gives a length in four.
+_BYTES, _LISTS, _NESTING = (bytes, Binary), (list, tuple), {list, dict}
+_INTEGER_LENGTHS = [len(msgpack.packb(2**bits - 1)) for bits in range(65)]
 _TRAILER = len(_CHECKSUM_START) + 8
 _ARRAY_EXTENSION = 1
 # A list of one byte takes 64 in memory, so their number is limited: this many, and some more for
@@ -66,36 +71,45 @@ class Kind(enum.IntEnum):
 def seal(kind: Kind, body: list[Any] | msgspec.Struct) -> bytes:
     """A struct is written as the list of its fields."""
     packer = msgpack.Packer(default=_extend)
-    pieces: list[bytes | memoryview] = [START]
+    out, checksum = io.BytesIO(), xxhash.xxh3_64()
 
-    def write(value: object) -> None:
-        """As ``packer.pack``, but large bytes are copied only once, by the final join."""
-        if isinstance(value, msgspec.Struct):
-            write(list(msgspec.structs.astuple(value)))
-        elif isinstance(value, list | tuple):
-            pieces.append(packer.pack_array_header(len(value)))
+    def put(piece: bytes | memoryview) -> None:
+        out.write(piece)
+        checksum.update(piece)
+
+    def write(value: object, depth: float) -> None:
+        """As ``packer.pack``, but down to a depth, large bytes are copied only once."""
+        if isinstance(value, msgspec.Struct) and depth > 0:
+            write(msgspec.structs.astuple(value), depth + 1)
+        elif isinstance(value, _LISTS) and (depth > 0 or _ends_in_large_bytes(value)):
+            put(packer.pack_array_header(len(value)))
             for item in value:
-                write(item)
-        elif isinstance(value, bytes | Binary) and len(value) >= _LARGE:
-            pieces.append(_BIN32 + _length(len(value)))
-            pieces.append(value if isinstance(value, bytes) else value.data)
+                write(item, depth - 1)
+        elif isinstance(value, _BYTES) and len(value) >= _LARGE:
+            put(_BIN32 + _length(len(value)))
+            put(value if isinstance(value, bytes) else value.data)
         elif type(value) is np.ndarray and value.nbytes >= _LARGE:
             x = as_tensor("a compressor's part", value)
             head = b"\x93" + b"".join(map(packer.pack, TensorSpec.of(x).write()))
             head += _BIN32 + _length(x.nbytes)
-            pieces.append(_EXT32 + _length(len(head) + x.nbytes) + bytes([_ARRAY_EXTENSION]) + head)
-            pieces.append(little_endian(x).view(np.uint8).data)
+            put(_EXT32 + _length(len(head) + x.nbytes) + bytes([_ARRAY_EXTENSION]) + head)
+            put(little_endian(x).view(np.uint8).data)
         else:
-            pieces.append(packer.pack(value))
+            put(packer.pack(value))
 
+    put(START)
     for item in _version_of(kind), int(kind), body:
-        write(item)
-    checksum = xxhash.xxh3_64()
-    for piece in pieces:
-        checksum.update(piece)
-    data = b"".join([*pieces, _CHECKSUM_START, checksum.digest()])
-    pieces.clear()  # `write` refers to itself, so they would otherwise await the collector.
+        # A message's tensors are packed whole, which is far quicker where there are many.
+        write(item, math.inf if kind is Kind.TENSORS else 1)
+    out.write(_CHECKSUM_START + checksum.digest())
+    data = out.getvalue()
+    out.close()  # `write` refers to itself, so the bytes would otherwise await the collector.
     return data
+
+
+def _ends_in_large_bytes(field: Sequence[object]) -> bool:
+    """A field whose values are in one piece has that among its last two items."""
+    return any(isinstance(x, _BYTES) and len(x) >= _LARGE for x in field[-2:])
 
 
 def _length(count: int) -> bytes:
@@ -138,7 +152,7 @@ def open_envelope(
     if found != kind:
         raise PayloadError(f"the payload is not of the kind '{kind.name.lower()}'")
     with reading("the payload cannot be read"):
-        count = _ListCounter(max_tensors)
+        count = _ListCounter(max_tensors) if len(view) > _MOST_LISTS else None
         _, _, _, body, _ = msgpack.unpackb(
             view, ext_hook=_restore, list_hook=count, object_hook=count
         )
@@ -174,21 +188,23 @@ class _ListCounter:
 
 
 def _check_depth(body: object, limit: int) -> None:
-    level = [body]
+    level: list[Any] = [body] if isinstance(body, list | dict) else []
     for _ in range(limit):
-        inner = (
-            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, list | dict)
-        )
-        if not (level := [x for items in inner for x in items if isinstance(x, list | dict)]):
+        inner = (x.values() if type(x) is dict else x for x in level)
+        if not (level := [x for items in inner for x in items if type(x) in _NESTING]):
             return
     raise PayloadError(f"the payload's lists are nested more than {limit} deep")
 
 
 def packed_length(value: object) -> int:
     """Return the bytes that a value takes in a body, without copying the large ones."""
-    if isinstance(value, bytes | Binary):
+    if value is None:
+        return 1
+    if type(value) is int and value >= 0:
+        return _INTEGER_LENGTHS[value.bit_length()]
+    if isinstance(value, _BYTES):
         return len(value) + (2 if len(value) < 2**8 else 3 if len(value) < 2**16 else 5)
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         header = 1 if len(value) < 2**4 else 3 if len(value) < 2**16 else 5
         return header + sum(map(packed_length, value))
     return len(msgpack.packb(value, default=_extend))
@@ -200,6 +216,8 @@ def fingerprint(*values: object) -> bytes:
 
 
 def _extend(value: object) -> object:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.astuple(value)
     if isinstance(value, Binary):
         return value.tobytes()
     if isinstance(value, np.ndarray):

@@ -1,8 +1,6 @@
 """Checks for the fields of a received message, none of which can be trusted."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
@@ -31,18 +29,21 @@ class PayloadError(ValueError):
     __module__ = "fedcomp"
 
 
-@contextlib.contextmanager
-def reading(what: str) -> Iterator[None]:
+class reading:
     """Turn a failure into a PayloadError that says where it happened.
 
     Running out of memory says nothing against the payload, so that error passes through.
     """
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise PayloadError(f"{what}: {str(error) or type(error).__name__}") from error
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, MemoryError):
+            raise PayloadError(f"{self._what}: {str(error) or type(error).__name__}") from error
 
 
 def expect(value: object, kind: type[_T], what: str) -> _T:
@@ -52,10 +53,9 @@ def expect(value: object, kind: type[_T], what: str) -> _T:
 
 
 def expect_int(value: object, low: int, high: int, what: str) -> int:
-    number = expect(value, int, what)
-    if not low <= number <= high:
-        raise PayloadError(f"{what} should be from {low} to {high}, not {number}")
-    return number
+    if type(value) is int and low <= value <= high:
+        return value
+    raise PayloadError(f"{what} should be from {low} to {high}, not {expect(value, int, what)}")
 
 
 def expect_list(value: object, length: int, what: str) -> list[Any]:

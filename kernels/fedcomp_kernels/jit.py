@@ -26,7 +26,7 @@ def compiled(function: _Function) -> _Function:
 
 
 def inlined(function: _Function) -> _Function:
-    """Mark a helper of compiled loops. It must not allocate.
+    """Mark a helper of compiled loops. It must neither allocate nor return an array.
 
     Counting references to its array arguments made the range coder 40% slower, so that is off.
     """

@@ -1,5 +1,6 @@
 """What kernels take and give, besides plain flat arrays."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -85,6 +86,51 @@ class ReplySums(NamedTuple):
     mass: float
     energy: float
     lines: NDArray[np.float64]
+
+
+class Axis(NamedTuple):
+    """The rows, or the columns.
+
+    Attributes
+    ----------
+    sizes
+        The mean magnitude of each line's non-zeros.
+    smallest, typical
+        The least of those that are not zero, and their root mean square.
+    long, one_signed
+        How many lines have enough non-zeros, and how many of those have only one sign.
+    """
+
+    sizes: NDArray[np.float64]
+    smallest: float
+    typical: float
+    long: int
+    one_signed: int
+
+
+class ContentSums(NamedTuple):
+    """If ``squares`` is not finite, a value is not, or is huge. Nothing else then has a meaning."""
+
+    low: float
+    high: float
+    total: float
+    squares: float
+    non_zeros: int
+    rows: Axis
+    columns: Axis
+
+
+class FloatingGrid(NamedTuple):
+    """Floats without the last ``shift`` bits of their patterns, counted from ``floor``.
+
+    Beyond the value ``knee``, whose shortened pattern is ``count``, they lie ``step`` apart.
+    """
+
+    shift: int
+    floor: int
+    knee: float = math.inf
+    count: int = 2**63 - 1
+    step: float = 1.0
 
 
 class Scaled(NamedTuple):

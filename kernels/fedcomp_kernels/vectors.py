@@ -131,6 +131,11 @@ def rint(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def floor(_: Any, vector: Any) -> Any:
+    return vector(vector), lambda _, builder, __, args: _each_lane(builder, "floor", args[0])
+
+
+@intrinsic
 def mask_bits(_: Any, mask: Any) -> Any:
     """Return a mask as the low bits of a word, with the first lane lowest."""
 
@@ -220,6 +225,7 @@ def _choice(sign: str) -> _Emit:
 _binary([operator.add, operator.iadd], _arithmetic("add"))
 _binary([operator.sub], _arithmetic("sub"))
 _binary([operator.mul], _arithmetic("mul"))
+_binary([operator.truediv], _arithmetic("div"))  # Of floats.
 _binary([operator.and_], _arithmetic("and_"))
 _binary([operator.xor], _arithmetic("xor"))
 _binary([operator.lshift], _arithmetic("shl"))

@@ -10,7 +10,7 @@ import numpy as np
 from . import cpu
 from .coders import bitstreams, matrixcoder, rangecoder, ricecoder, tablecoder
 from .cpu.shuffle import shuffled
-from .operands import Centres, Difference
+from .operands import Centres, Difference, FloatingGrid
 
 _SIDE = 64
 
@@ -28,13 +28,17 @@ def _measure(x: np.typing.NDArray[np.float32]) -> None:
     cpu.change_sums(x, x)
     cpu.regress([x, x, x], None)
     cpu.add_weighted(x.copy(), x, 1)
+    grid = FloatingGrid(1, 0)
     for y in x, x.astype(np.float64):
         cpu.all_near(y, y, 1.0)
         cpu.all_whole(y, 1.0)
         cpu.has_two_values(y)
         cpu.common_total(y, _SIDE, 1, 1.0)
         cpu.errors_and_move(y, y, y, 1, 1.0)
-        cpu.line_sums(y, _SIDE)
+        cpu.content_sums(y, _SIDE, 1)
+        cpu.magnitudes_below(y, (1.0, 1.0))
+        cpu.relative_error(y, y)
+        cpu.floating_values(cpu.floating_integers(y, grid), grid, y.dtype)
         cpu.add_within(y, y, -1, 1)
 
 

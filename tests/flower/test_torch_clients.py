@@ -169,7 +169,8 @@ def test_launches_and_waits_do_not_grow_with_the_number_of_tensors(
         counts.append((len(launches), len(copied)))
         assert_same_model(found, last_model(layers, False))
         del launches[:], copied[:]
-    assert counts[0] == counts[1]
+    # A method's noise is measured by decoding each tensor.
+    assert counts[0][bool(uplink) :] == counts[1][bool(uplink) :]
     assert min(counts[0]) > 0
 
 

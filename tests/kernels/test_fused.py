@@ -9,12 +9,27 @@ from helpers import assert_identical, normal
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_line_sums(dtype):
+def test_sums_over_a_tensor_and_its_lines(dtype):
     x = (normal(37, 301) * (normal(37, 301, seed=1) > 0)).astype(dtype)
-    for axis, found in zip((1, 0), cpu.line_sums(x.reshape(-1), 301), strict=True):
-        wide = x.astype(float)
-        expected = [y.sum(axis) for y in (wide != 0, abs(wide), wide, wide**2, wide > 0)]
-        np.testing.assert_allclose(found, expected, atol=1e-9)
+    x[3], x[:, 7], x[5] = 0, abs(x[:, 7]), -abs(x[5])
+    found, wide = cpu.content_sums(x.reshape(-1), 301, 18), x.astype(float)
+    expected = x.min(), x.max(), wide.sum(), np.sum(wide**2), np.count_nonzero(x)
+    assert found[:5] == pytest.approx(expected)
+    for axis, lines in (1, found.rows), (0, found.columns):
+        counts = (x != 0).sum(axis)
+        sizes, is_long = abs(wide).sum(axis) / counts.clip(1), counts >= 18
+        one_signed = is_long & ((x >= 0).all(axis) | (x <= 0).all(axis))
+        np.testing.assert_allclose(lines.sizes, sizes)
+        used = sizes[sizes > 0]
+        expected = used.min(), np.sqrt(np.mean(used**2)), is_long.sum(), one_signed.sum()
+        assert lines[1:] == pytest.approx(expected)
+
+
+def test_counting_small_magnitudes():
+    x = normal(5001) * (normal(5001, seed=1) > 0)
+    sizes = abs(x[x != 0]).astype(float)
+    counts = tuple(np.sum(sizes <= share * np.sqrt(np.mean(sizes**2))) for share in (0.5, 0.01))
+    assert cpu.magnitudes_below(x, (0.5, 0.01)) == (len(sizes), pytest.approx(sizes.mean()), counts)
 
 
 def test_scaling_by_lines():
@@ -107,3 +122,18 @@ def test_a_regression_is_that_of_least_squares():
     slope = unit @ (move - instrument)
     spread = np.linalg.norm((move - instrument - slope * unit) * unit)
     assert found == pytest.approx((1, np.sum(unit**4), unit @ error, slope, spread), rel=1e-4)
+
+
+def test_a_regression_leaves_out_what_the_earlier_round_explains():
+    earlier = [normal(5001, seed=seed).astype(float) for seed in range(3)]
+    given = [normal(5001, seed=3 + i) + earlier[i] / 2 + earlier[2] / 3 for i in range(3)]
+    (instrument, error, move), (first, before, second) = given, earlier
+    for known in first, second:
+        instrument = instrument - instrument @ known / (known @ known) * known
+    persistence = move @ second / (second @ second)
+    unit = instrument / np.linalg.norm(instrument)
+    error, move = error - persistence * before, move - persistence * second
+    spread = np.linalg.norm((move - unit @ move * unit) * unit)
+    kept = instrument @ instrument / (given[0] @ given[0])
+    expected = kept, np.sum(unit**4), unit @ error, unit @ move, spread
+    assert cpu.regress(given, earlier) == pytest.approx(expected, rel=1e-4)

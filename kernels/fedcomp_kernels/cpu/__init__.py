@@ -18,6 +18,8 @@ from fedcomp_kernels.operands import RUN, MagnitudeStats, Segment, Sparse
 from fedcomp_kernels.reference import Bytes, Floats, largest, packed_size, top_level
 
 from . import loops
+from .content import content_sums, magnitudes_below
+from .floating import floating_integers, floating_values
 from .folding import fold, fold_and_round, unfold
 from .integers import (
     add_at,
@@ -29,9 +31,9 @@ from .integers import (
 )
 from .reading import find_zeros, materialize
 from .relations import all_near, all_whole, common_total, has_two_values
-from .response import errors_and_move, regress
+from .response import errors_and_move, regress, relative_error
 from .scaling import line_codes, scale_in_place, scale_lines, take_outliers
-from .sums import change_sums, line_sums, reply_sums
+from .sums import change_sums, reply_sums
 from .updates import add_weighted, add_within
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
@@ -47,23 +49,27 @@ __all__ = [
     "cells",
     "change_sums",
     "common_total",
+    "content_sums",
     "dot",
     "errors_and_move",
     "find_zeros",
+    "floating_integers",
+    "floating_values",
     "fold",
     "fold_and_round",
     "gather",
     "has_two_values",
     "largest",
     "line_codes",
-    "line_sums",
     "magnitude_stats_all",
+    "magnitudes_below",
     "materialize",
     "multiples",
     "pack_bits",
     "quantize_all",
     "quantize_pack",
     "regress",
+    "relative_error",
     "reply_sums",
     "rice_encode",
     "round_segments",

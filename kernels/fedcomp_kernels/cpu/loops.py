@@ -13,7 +13,7 @@ from numpy import float32, float64, int32, uint8, uint32, uint64
 from fedcomp_kernels.jit import compiled, inlined, larger_magnitude, plus
 from fedcomp_kernels.noise import FIRST_MULTIPLIER, SECOND_MULTIPLIER, STRIDE
 from fedcomp_kernels.reference import SMALLEST_SCALE
-from fedcomp_kernels.vectors import LANES, convert, load, mask_bits
+from fedcomp_kernels.vectors import LANES, convert, full, load, mask_bits, total
 
 BLOCK = 4096
 
@@ -59,10 +59,10 @@ def magnitude_stats(x: Any) -> tuple[Any, float]:
 
 @compiled
 def dot(a: Any, b: Any) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total = plus(total, float64(a[i]) * float64(b[i]))
-    return total
+    sums = full(0.0)
+    for i in range(0, len(a), LANES):
+        sums += convert(load(a, i, len(a) - i), float64) * convert(load(b, i, len(a) - i), float64)
+    return float(total(sums))
 
 
 @inlined

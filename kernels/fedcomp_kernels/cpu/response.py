@@ -8,8 +8,9 @@ import numpy as np
 from numpy import float32, float64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined, plus
+from fedcomp_kernels.jit import compiled, frozen, inlined
 from fedcomp_kernels.reference import Floats
+from fedcomp_kernels.vectors import LANES, convert, floor, full, load, store, total, where
 
 _LARGEST = float(np.finfo(float32).max)
 
@@ -44,7 +45,7 @@ def errors_and_move(
 
     ``steps`` is the cells' width, for all values or for each. If it is 0, the errors are the same.
     """
-    each = frozen(np.atleast_1d(steps), float64)
+    each = frozen(np.array(steps, ndmin=1, copy=None), float64)
     if not len(old) == len(sent) == len(new) or len(each) not in (1, len(old)):
         raise ValueError(f"samples of {len(old)}, {len(sent)} and {len(new)} values do not match")
     kind, rows = np.result_type(old, sent, new).type, np.empty((3, len(old)), float32)
@@ -60,62 +61,100 @@ def regress(latest: Sequence[Floats], earlier: Sequence[Floats] | None) -> Regre
     return Regression(*_regress(tuple(rows), bool(earlier)))
 
 
+def relative_error(x: NDArray[Any], estimate: NDArray[Any]) -> float:
+    """Return the norm of an estimate's error over that of the values, or 0 if they have none."""
+    if len(x) != len(estimate):
+        raise ValueError(f"{len(x)} values cannot be compared with {len(estimate)}")
+    kind = np.result_type(x, estimate).type
+    return _relative_error(frozen(x, kind), frozen(estimate, kind))
+
+
 @inlined
-def _narrowed(value: Any) -> Any:
-    return float32(min(max(value, -_LARGEST), _LARGEST))
+def _wide(x: Any, at: Any) -> Any:
+    return convert(load(x, at, len(x) - at), float64)
+
+
+@inlined
+def _store_narrowed(row: Any, at: Any, values: Any) -> None:
+    store(row, at, len(row) - at, convert(min(max(values, -_LARGEST), _LARGEST), float32))
+
+
+@compiled
+def _relative_error(x: Any, estimate: Any) -> float:
+    squares = errors = full(0.0)
+    for i in range(0, len(x), LANES):
+        values = _wide(x, i)
+        error = _wide(estimate, i) - values
+        squares, errors = squares + values * values, errors + error * error
+    return math.sqrt(total(errors) / total(squares)) if 0 < total(squares) < math.inf else 0.0
 
 
 @compiled
 def _errors_and_move(old: Any, sent: Any, new: Any, steps: Any, unit: float, rows: Any) -> None:
-    nearest, error, move, scale = rows[0], rows[1], rows[2], 1 / unit
-    for i in range(len(old)):
-        nearest[i] = error[i] = _narrowed((float64(sent[i]) - old[i]) * scale)
-        move[i] = _narrowed((float64(new[i]) - old[i]) * scale)
-    for i in range(len(old) if len(steps) and steps[0] else 0):
-        step = steps[0] if len(steps) == 1 else steps[i]
-        centre = (np.floor(old[i] / step) + 0.5) * step
-        nearest[i] = _narrowed((centre - old[i]) * scale) if old[i] else 0
+    nearest, errors, moves, scale = rows[0], rows[1], rows[2], 1 / unit
+    for i in range(0, len(old), LANES):
+        start = _wide(old, i)
+        error = (_wide(sent, i) - start) * scale
+        _store_narrowed(errors, i, error)
+        _store_narrowed(moves, i, (_wide(new, i) - start) * scale)
+        if steps[0]:
+            step = full(steps[0]) if len(steps) == 1 else _wide(steps, i)
+            error = where(start != 0, ((floor(start / step) + 0.5) * step - start) * scale, 0)
+        _store_narrowed(nearest, i, error)
 
 
 @inlined
-def _dot(a: Any, b: Any) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total = plus(total, float64(a[i]) * b[i])
-    return total
+def _share(part: Any, whole: Any) -> float:
+    return part / whole if whole else 0.0
 
 
 @inlined
-def _slope(x: Any, direction: Any) -> float:
-    energy = _dot(direction, direction)
-    return _dot(x, direction) / energy if energy else 0.0
-
-
-@inlined
-def _subtract(x: Any, multiple: float, y: Any) -> None:
-    for i in range(len(x)):
-        x[i] -= multiple * y[i]
+def _explained(instrument: Any, move: Any, earlier_instrument: Any, earlier_move: Any) -> Any:
+    """Return the instrument's slope on the earlier one, the slope of what that leaves on the
+    earlier move, and the move's slope on the earlier move.
+    """
+    with_first = with_second = firsts = seconds = both = moves = full(0.0)
+    for i in range(0, len(move), LANES):
+        x, first, second = (
+            _wide(instrument, i),
+            _wide(earlier_instrument, i),
+            _wide(earlier_move, i),
+        )
+        with_first, with_second = with_first + x * first, with_second + x * second
+        firsts, seconds = firsts + first * first, seconds + second * second
+        both, moves = both + first * second, moves + _wide(move, i) * second
+    slope, energy = _share(total(with_first), total(firsts)), total(seconds)
+    left = total(with_second) - slope * total(both)
+    return slope, _share(left, energy), _share(total(moves), energy)
 
 
 @compiled
 def _regress(rows: Any, has_earlier: bool) -> tuple[float, float, float, float, float]:
-    instrument, error, move = rows[0].copy(), rows[1].copy(), rows[2].copy()
-    earlier_instrument, earlier_error, earlier_move = rows[3], rows[4], rows[5]
-    whole = _dot(instrument, instrument)
+    instrument, errors, moves, earlier_instrument, earlier_error, earlier_move = rows
+    first, second, persistence = 0.0, 0.0, 0.0
     if has_earlier:
-        for known in earlier_instrument, earlier_move:
-            _subtract(instrument, _slope(instrument, known), known)
+        first, second, persistence = _explained(instrument, moves, earlier_instrument, earlier_move)
+    whole = squares = fourths = with_error = with_move = crossed = products = full(0.0)
+    for i in range(0, len(moves), LANES):
+        given, before = _wide(instrument, i), _wide(earlier_move, i)
+        x = given - _wide(earlier_instrument, i) * first - before * second
         # The earlier move holds the response to the earlier error, so the two go out together.
-        persistence = _slope(move, earlier_move)
-        _subtract(move, persistence, earlier_move)
-        _subtract(error, persistence, earlier_error)
-    energy = _dot(instrument, instrument)
+        move = _wide(moves, i) - before * persistence
+        error = _wide(errors, i) - _wide(earlier_error, i) * persistence
+        square, product = x * x, x * move
+        whole, squares, fourths = whole + given * given, squares + square, fourths + square * square
+        with_error, with_move = with_error + x * error, with_move + product
+        crossed, products = crossed + square * product, products + product * product
+    energy = total(squares)
     if energy == 0:
         return 0.0, 0.0, 0.0, 0.0, 0.0
-    scale, kurtosis, variance = 1 / math.sqrt(energy), 0.0, 0.0
-    slope = scale * _dot(instrument, move)
-    for i in range(len(move)):
-        value = scale * instrument[i]
-        kurtosis = plus(kurtosis, value**4)
-        variance = plus(variance, ((move[i] - slope * value) * value) ** 2)
-    return energy / whole, kurtosis, scale * _dot(instrument, error), slope, math.sqrt(variance)
+    # The residual of the move is what this slope leaves of it.
+    scale, slope = 1 / math.sqrt(energy), total(with_move) / energy
+    variance = total(products) - 2 * slope * total(crossed) + slope**2 * total(fourths)
+    return (
+        energy / total(whole),
+        total(fourths) / energy**2,
+        scale * total(with_error),
+        scale * total(with_move),
+        scale * math.sqrt(max(variance, 0.0)),
+    )

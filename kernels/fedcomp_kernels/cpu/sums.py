@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 from numpy import float32, float64, int32, int64
-from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined, plus, summing
+from fedcomp_kernels.jit import compiled, frozen, inlined
 from fedcomp_kernels.operands import ReplySums
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import (
@@ -31,7 +30,6 @@ from fedcomp_kernels.vectors import (
 
 from .reading import read, terms
 
-_Sums = NDArray[np.float64]
 _PIECE = 2048  # A longer row goes in pieces, whose sums float32 can hold well.
 # A first guess, which suits any peak up to 2^40 times as large.
 _USUAL_UNIT = 2.0**-20
@@ -43,15 +41,6 @@ def reply_sums(operands: Sequence[Any], widths: Sequence[int]) -> list[ReplySums
         lines = np.empty((2, -(-len(x) // width) + width))
         found.append(ReplySums(*_reply_sums(*terms(x), width, lines), lines))
     return found
-
-
-def line_sums(x: NDArray[np.floating[Any]], width: int) -> tuple[_Sums, _Sums]:
-    """Return, by row and by column, the counts of non-zeros, the sums of magnitudes, values and
-    squares, and the counts of positive values. ``x`` is float32 or float64.
-    """
-    rows, columns = np.zeros((5, -(-len(x) // width))), np.zeros((5, width))
-    _line_sums(frozen(x, x.dtype.type), rows, columns)
-    return rows, columns
 
 
 def change_sums(x: Floats, before: Floats) -> tuple[float, float]:
@@ -149,41 +138,10 @@ def _sum_in_units(
     return found, float64(largest(update_peak))
 
 
-@summing
-def _row_sums(x: Any, rows: Any, row: Any) -> None:
-    non_zeros, mass, total, square, positives = int32(0), 0.0, 0.0, 0.0, int32(0)
-    for i in range(len(x)):
-        value = float64(x[i])
-        non_zeros, positives = int32(non_zeros + (x[i] != 0)), int32(positives + (x[i] > 0))
-        mass, total, square = mass + abs(value), total + value, square + value * value
-    for k, found in enumerate((float64(non_zeros), mass, total, square, float64(positives))):
-        rows[k, row] = found
-
-
-@compiled
-def _line_sums(x: Any, rows: Any, columns: Any) -> None:
-    width = columns.shape[1]
-    non_zeros, positives = np.zeros(width, int32), np.zeros(width, int32)
-    masses, totals, squares = columns[1], columns[2], columns[3]
-    for row in range(rows.shape[1]):
-        values = x[row * width : (row + 1) * width]
-        _row_sums(values, rows, row)
-        for i in range(len(values)):
-            non_zeros[i] = int32(non_zeros[i] + (values[i] != 0))
-            positives[i] = int32(positives[i] + (values[i] > 0))
-        for i in range(len(values)):
-            value = float64(values[i])
-            masses[i] += abs(value)
-            totals[i] += value
-            squares[i] += value * value
-    for i in range(width):
-        columns[0, i], columns[4, i] = non_zeros[i], positives[i]
-
-
 @compiled
 def _change_sums(x: Any, before: Any) -> tuple[float, float]:
-    mass, energy = 0.0, 0.0
-    for i in range(len(x)):
-        change = float64(x[i] - before[i])
-        mass, energy = plus(mass, abs(change)), plus(energy, change * change)
-    return mass, energy
+    mass = energy = full(0.0)
+    for i in range(0, len(x), LANES):
+        change = convert(load(x, i, len(x) - i) - load(before, i, len(x) - i), float64)
+        mass, energy = mass + abs(change), energy + change * change
+    return total(mass), total(energy)

@@ -99,7 +99,7 @@ def _layer(
     start: tl.tensor,
     count: tl.tensor,
     columns: tl.tensor,
-    keys: tuple[tl.tensor, ...],
+    keys: tl.tuple,
 ) -> tuple[tl.tensor, ...]:
     """Return the positions in the 64 slices from ``start``, which of them exist, and sign bits."""
     row = tl.arange(0, _ROWS)[:, None]

@@ -1,7 +1,10 @@
 """A stand-in for a client that fine-tunes a transformer, whose training takes next to no time."""
 
+import contextlib
 import importlib
 import math
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,6 +39,20 @@ class SyntheticClient:
             {name: int(self._rng.integers(largest)) for name in self._shapes} for _ in range(2)
         )
         self._model: dict[str, Any] = {}
+        self.waits: list[int] = []
+
+    @contextlib.contextmanager
+    def counting_waits(self) -> Iterator[None]:
+        """Add to ``waits`` how often torch waits for a GPU within, but for this class's own."""
+        if self._device == "cpu":
+            yield
+            return
+        cuda = importlib.import_module("torch").cuda
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            cuda.set_sync_debug_mode("warn")
+            yield
+            cuda.set_sync_debug_mode("default")
+        self.waits.append(sum("called a synchronizing" in str(x.message) for x in caught or ()))
 
     def restart(self) -> ArrayRecord:
         """Return the first model."""
@@ -90,4 +107,5 @@ class SyntheticClient:
 
     def _wait(self) -> None:
         if self._device != "cpu":
-            importlib.import_module("torch").cuda.synchronize()
+            with warnings.catch_warnings(action="ignore"):
+                importlib.import_module("torch").cuda.synchronize()

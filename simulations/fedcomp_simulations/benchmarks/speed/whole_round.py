@@ -5,9 +5,9 @@ import logging
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -33,6 +33,8 @@ _WARM_UP, _STEADY = 4, 3
 # From this many values, a plain round is long and steady enough to be timed once.
 _LARGE = 2**28
 
+Around: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
+
 
 class Round(NamedTuple):
     """A round's seconds and bytes. A client's figures are the mean over clients."""
@@ -50,7 +52,7 @@ class Round(NamedTuple):
 
 def report(title: str, shapes: Shapes, clients: int, device: str = "cpu") -> Iterator[str]:
     app = SyntheticClient(shapes, device)
-    ours = steady_round(app, clients, compressed=True)
+    ours = steady_round(app, clients, compressed=True, around=app.counting_waits)
     plain = steady_round(app, clients, compressed=False)
     yield (
         f"A round of {title}: {app.size:,} values in {len(shapes)} tensors, {clients} clients, "
@@ -68,6 +70,8 @@ def report(title: str, shapes: Shapes, clients: int, device: str = "cpu") -> Ite
         yield row(label, f"{before:.3f} s", f"{after:.3f} s", f"{before / after:.2f}x")
     for label, sizes in ("up", (plain[4], ours[4])), ("down", (plain[5], ours[5])):
         yield row(f"bits a value, {label}", *(f"{8 * size / app.size:.2f}" for size in sizes))
+    if app.waits:
+        yield row("waits for the device in one message, at most", "", str(max(app.waits)))
     yield f"  {_verdict(plain, ours)}"
 
 
@@ -80,8 +84,14 @@ def _verdict(plain: Round, ours: Round) -> str:
     return f"Compression wins where a client's link is under {8e-6 * saved / added:,.0f} Mbit/s."
 
 
-def steady_round(client: SyntheticClient, clients: int, *, compressed: bool) -> Round:
-    """Return each figure's median over the steady rounds."""
+def steady_round(
+    client: SyntheticClient,
+    clients: int,
+    *,
+    compressed: bool,
+    around: Around = contextlib.nullcontext,
+) -> Round:
+    """Return each figure's median over the steady rounds. Each message is handled in ``around``."""
     clock, rounds = _Clock(), []
     app = ClientApp(mods=[fedcomp.compression_mod] if compressed else [])
 
@@ -94,7 +104,7 @@ def steady_round(client: SyntheticClient, clients: int, *, compressed: bool) -> 
         content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})})
         return Message(content, reply_to=message)
 
-    grid = _TimedFederation(app, clients, clock)
+    grid = _TimedFederation(app, clients, clock, around)
 
     def end_round(server_round: int, arrays: ArrayRecord) -> None:
         spent = clock.drain()
@@ -166,9 +176,9 @@ class _Clock:
 class _TimedFederation(Federation):
     """Charges serialisation to the side that pays it. A model for many clients is written once."""
 
-    def __init__(self, app: ClientApp, clients: int, clock: _Clock) -> None:
+    def __init__(self, app: ClientApp, clients: int, clock: _Clock, around: Around) -> None:
         super().__init__(app, clients)
-        self._clock = clock
+        self._clock, self._around = clock, around
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         ids: list[str] = []
@@ -179,7 +189,7 @@ class _TimedFederation(Federation):
                 root, sent = deflate(message, ids[-1], sent)
             with self._clock.of("client_flower"):
                 received = inflate(root, sent, ids[-1])
-                with self._clock.of("client"):
+                with self._clock.of("idle"), self._around(), self._clock.of("client"):
                     reply = self._handle(received)
                 root, answered = deflate(reply, next(self._ids), {})
                 del received, reply
