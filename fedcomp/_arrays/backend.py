@@ -17,11 +17,13 @@ from numpy.typing import NDArray
 from fedcomp_kernels.operands import (
     ContentSums,
     FloatingGrid,
+    LineCodes,
     MagnitudeStats,
     ReplySums,
     Scaled,
     Segment,
     Sparse,
+    WhiteningRule,
 )
 from fedcomp_kernels.reference import Bytes, Floats
 
@@ -119,11 +121,11 @@ class CpuBackend(Backend, Protocol):
     def change_sums(self, x: Floats, before: Floats, /) -> tuple[float, float]: ...
 
     def line_codes(
-        self, energies: NDArray[Any], median: float, far: float, near: float, /
-    ) -> tuple[NDArray[np.int32], tuple[tuple[float, ...], ...]]: ...
+        self, energies: NDArray[Any], rows: int, size: int, noise: float, rule: WhiteningRule, /
+    ) -> LineCodes: ...
 
-    def scale_in_place(
-        self, x: Floats, rows: Floats, columns: Floats, offset: float, /
+    def restore_lines(
+        self, x: Floats, rows: int, width: int, listed: tuple[NDArray[Any], ...], offset: float, /
     ) -> float: ...
 
     def unfold(self, sums: Any, count: int, seed: int, gain: float = 1, /) -> Floats: ...

@@ -13,15 +13,11 @@ from .backend import Backend
 from .tensors import Array, Model, Shape
 
 
-class LineSums(NamedTuple):
-    """For each row or each column: the sum of magnitudes, and that of squares."""
-
-    mass: Array
-    energy: Array
-
-
 class ReplyProfile(NamedTuple):
-    """What decides how a tensor of a reply travels: a ``ReplySums``. A vector has no columns."""
+    """What decides how a tensor of a reply travels: a ``ReplySums``.
+
+    The last two have an item for each row, and then, unless it is a vector, for each column.
+    """
 
     size: int
     peak: float
@@ -33,8 +29,8 @@ class ReplyProfile(NamedTuple):
     kept_zeros: int
     mass: float
     energy: float
-    rows: LineSums
-    columns: LineSums
+    masses: Array
+    energies: Array
 
 
 def profiles(updates: Model) -> dict[str, ReplyProfile]:
@@ -59,8 +55,5 @@ def of_doubles(reply: Array, update: Array) -> ReplyProfile:
 
 
 def _profile(sums: ReplySums, shape: Shape) -> ReplyProfile:
-    masses, energies = sums.lines[0], sums.lines[1]
-    rows, end = lines.matrix_shape(shape)[0], lines.count(shape)
-    by_row = LineSums(masses[:rows], energies[:rows])
-    by_column = LineSums(masses[rows:end], energies[rows:end])
-    return ReplyProfile(math.prod(shape), *sums[:-1], by_row, by_column)
+    end = lines.count(shape)
+    return ReplyProfile(math.prod(shape), *sums[:-1], sums.lines[0, :end], sums.lines[1, :end])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcomp._arrays import backend, batches, tensors
+from fedcomp._arrays import backend, batches, lines, tensors
 from fedcomp._arrays.backend import Backend
 from fedcomp._arrays.profile import ReplyProfile, profiles
 from fedcomp._arrays.tensors import FLOAT32, Array, Shape, Tensor, TensorSpec
@@ -28,7 +28,7 @@ from fedcomp._wire.integers import (
 )
 from fedcomp._wire.steps import finest_step, nearest_code, step_code, step_value
 from fedcomp_kernels.folding import ROWS
-from fedcomp_kernels.operands import Scaled
+from fedcomp_kernels.operands import LineCodes, Scaled
 
 from .base import Compressor, Parts
 from .context import EncodeContext
@@ -115,17 +115,16 @@ class _Folding(Compressor):
 
     def code(self, kernels: Backend, sources: Sequence[Source]) -> list[Parts]:
         """Return the parts of each tensor in a wave. Each pass takes all of them at once."""
-        scales = [
-            whitening.choose(tuple(x.shape), (profile.rows, profile.columns), noise)
-            for x, profile, noise, *_ in sources
-        ]
+        shapes = [tuple(source.values.shape) for source in sources]
+        pairs = zip(shapes, sources, strict=True)
+        scales = [whitening.choose(shape, x.profile.energies, x.noise) for shape, x in pairs]
+        factors = list(map(lines.factors, (x.factors for x in scales), shapes))
         operands = [tensors.kernels_for(source.values)[1] for source in sources]
-        rows, columns = ([x.factors[axis] for x in scales] for axis in (0, 1))
-        scaled = kernels.scale_lines(operands, rows, columns)
+        scaled = kernels.scale_lines(operands, [x for x, _ in factors], [x for _, x in factors])
         wave = list(map(self._planned, sources, scales, scaled))
         outliers = _take_outliers(kernels, wave, [x.peak for x in scaled])
         return [
-            [x.seed, x.columns, nearest_code(gain), scale.field, listed, field]
+            [x.seed, x.columns, nearest_code(gain), whitening.write(scale), listed, field]
             for x, scale, listed, (gain, field) in zip(
                 wave, scales, outliers, self._round(kernels, wave), strict=True
             )
@@ -152,7 +151,7 @@ class _Folding(Compressor):
             return self.decompress_array(parts, tensor_spec.shape)
         return super().decode_parts(parts, tensor_spec)
 
-    def _planned(self, source: Source, scales: whitening.Whitening, scaled: Scaled) -> _Whitened:
+    def _planned(self, source: Source, scales: LineCodes, scaled: Scaled) -> _Whitened:
         values, _, energy = scaled
         gain = max(scales.gain * energy / source.profile.energy, scales.moving / _LARGEST_GAIN)
         noise = source.noise if source.keeps_rate else source.noise / gain

@@ -34,7 +34,7 @@ def choose(updates: Mapping[str, Noisy]) -> dict[str, Block]:
             )
             kept[name] = [np.array([fits and size >= CONTENT.smallest_weight]), np.array([True])]
             continue
-        kept[name] = [profile.rows.mass > 0, profile.columns.mass > 0]
+        kept[name] = list(lines.split(profile.masses > 0, shape))
         in_moving_lines = math.prod(map(np.count_nonzero, kept[name])) - size + profile.unchanged
         if 256 * in_moving_lines >= bits_for(noise) * size:  # Else listing all adds a few percent.
             unsettled[name] = x
@@ -47,9 +47,9 @@ def choose(updates: Mapping[str, Noisy]) -> dict[str, Block]:
         across = batches.place({name: kept[name][1 - axis] for name in unsettled}, unsettled)
         counts = {n: ((x.T if axis else x) & across[n]).sum(1) for n, x in unsettled.items()}
         for name, still in batches.fetch(counts).items():
-            _, profile, noise = updates[name]
+            x, profile, noise = updates[name]
             share = still / max(np.count_nonzero(kept[name][1 - axis]), 1)
-            magnitude = (profile.rows, profile.columns)[axis].mass / lengths[name][axis]
+            magnitude = lines.split(profile.masses, tuple(x.shape))[axis] / lengths[name][axis]
             kept[name][axis] = _is_cheaper_sketched(profile, noise, share, magnitude)
     return kept
 

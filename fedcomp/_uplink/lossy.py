@@ -141,7 +141,7 @@ def _cut(
     matrix = tensors.cast(x, FLOAT32).reshape(len(rows), -1)
     down, across = (tensors.beside(np.flatnonzero(x), matrix) for x in (rows, columns))
     block = matrix[down] if columns.all() else matrix[down[:, None], across]
-    if not (profile.rows.mass[~rows].any() or profile.columns.mass[~columns].any()):
+    if not profile.masses[~np.concatenate([rows, columns])].any():
         return block, None
     inside = tensors.beside(rows, matrix)[:, None] & tensors.beside(columns, matrix)
     return block, (matrix * ~inside).reshape(tuple(x.shape))

@@ -1,6 +1,8 @@
 """Quantisation steps travel as the upper 16 bits of a positive float32."""
 
+import math
 import struct
+from typing import Any
 
 from .fields import expect_int
 
@@ -15,9 +17,9 @@ def nearest_code(gain: float) -> int:
     return step_code(min(max(gain, 2.0**-125), 2.0**127) * (1 - 2**-8.5))
 
 
-def step_value(code: object) -> float:
-    pattern = expect_int(code, 0x0080, 0x7F7F, "the step") << 16
-    return float(struct.unpack(">f", pattern.to_bytes(4))[0])
+def step_value(code: Any) -> float:
+    expect_int(code, 0x0080, 0x7F7F, "the step")
+    return math.ldexp(0x80 | code & 0x7F, (code >> 7) - 134)
 
 
 def finest_step(peak: float) -> float:

@@ -5,6 +5,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba import types
+from numba.core.registry import CPUDispatcher
 from numpy.typing import NDArray
 
 from .cache import LoopCache
@@ -18,9 +20,31 @@ if numba.config.DISABLE_JIT:
     )
 
 
+class _Dispatcher(CPUDispatcher):  # type: ignore[misc]
+    """Gives read-only arrays the code for writable ones, so that each loop is compiled once."""
+
+    def compile(self, signature: Any) -> Any:
+        general = tuple(map(_as_writable, signature))
+        entry = super().compile(general)
+        if general != tuple(signature):
+            self._insert([kind._code for kind in signature], entry, False)  # noqa: SLF001
+        return entry
+
+
+def _as_writable(kind: Any) -> Any:
+    if isinstance(kind, types.BaseAnonymousTuple):
+        return types.Tuple(list(map(_as_writable, kind)))
+    return kind.copy(readonly=False) if isinstance(kind, types.Array) else kind
+
+
 def compiled(function: _Function) -> _Function:
-    """Compile on first use, and keep the machine code on disk."""
-    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    """Compile on first use, and keep the machine code on disk.
+
+    Pass what it reads through :func:`readable`, and a caller's array that it changes through
+    :func:`writable`.
+    """
+    options = {"nopython": True, "nogil": True, "error_model": "numpy", "boundscheck": None}
+    dispatcher = _Dispatcher(function, targetoptions=options)
     dispatcher._cache = LoopCache(function)  # noqa: SLF001
     return cast(_Function, dispatcher)
 
@@ -54,9 +78,13 @@ def larger_magnitude(best: Any, value: Any) -> Any:
     return max(best, np.int32(np.float32(value).view(np.int32) & np.int32(0x7FFFFFFF)))
 
 
-def frozen(array: NDArray[Any], dtype: type[_Scalar]) -> NDArray[_Scalar]:
-    """Return a read-only, aligned, contiguous view or copy, so each loop is compiled once."""
-    view = np.asarray(array, dtype, order="C").view()
-    view = view if view.flags.aligned else view.copy()
-    view.setflags(write=False)
-    return view
+def readable(array: NDArray[Any], dtype: type[_Scalar] | None = None) -> NDArray[_Scalar]:
+    """Return the array if it is aligned, contiguous and of any type given, or else a copy."""
+    found = np.asarray(array, dtype, "C")
+    return found if found.flags.aligned else found.copy()
+
+
+def writable(array: NDArray[_Scalar]) -> NDArray[_Scalar]:
+    if not array.flags.behaved:
+        raise ValueError("a kernel cannot change an array that is read-only or unaligned")
+    return array

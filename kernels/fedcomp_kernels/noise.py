@@ -6,14 +6,15 @@ from numpy.typing import NDArray
 STRIDE = 0x61C88647
 FIRST_MULTIPLIER = 0x21F0AAAD
 SECOND_MULTIPLIER = 0x735A2D97
+SPLITMIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _MASK = 2**64 - 1
 
 
 def keys(seed: int) -> tuple[int, int]:
     """Spread a 64-bit seed over two 32-bit keys with SplitMix64, so near seeds are unrelated."""
-    z = (seed + 0x9E3779B97F4A7C15) & _MASK
-    z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
-    z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _MASK
+    z = (seed + SPLITMIX[0]) & _MASK
+    z = ((z ^ (z >> 30)) * SPLITMIX[1]) & _MASK
+    z = ((z ^ (z >> 27)) * SPLITMIX[2]) & _MASK
     z ^= z >> 31
     return z & 0xFFFFFFFF, z >> 32
 

@@ -133,6 +133,46 @@ class FloatingGrid(NamedTuple):
     step: float = 1.0
 
 
+class WhiteningRule(NamedTuple):
+    """When a sketch's lines are scaled.
+
+    Attributes
+    ----------
+    far, near
+        In octaves from the median line: which are always scaled, and how far from it they end.
+    bits_of_a_code, drowned
+        All of an axis's lines are scaled if that saves more than their codes take, or if their
+        noise would otherwise average this multiple of the tensor's.
+    rates
+        The logarithm of a noise and a spacing, and then the bits a value at each such logarithm.
+    """
+
+    far: float
+    near: float
+    bits_of_a_code: float
+    drowned: float
+    rates: NDArray[np.float64]
+
+
+class LineCodes(NamedTuple):
+    """The lines that have a code, those codes, and the lines that are all zeros.
+
+    Attributes
+    ----------
+    factors
+        The inverse of each line's scale.
+    gain, moving
+        The mean square of the entries' scales, and the share of them that are in no still line.
+    """
+
+    where: NDArray[np.int32]
+    codes: NDArray[np.int32]
+    still: NDArray[np.int32]
+    factors: NDArray[np.float32]
+    gain: float
+    moving: float
+
+
 class Scaled(NamedTuple):
     """A new flat float32 array, its largest magnitude, and the sum of its squares."""
 

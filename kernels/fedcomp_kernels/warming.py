@@ -10,7 +10,7 @@ import numpy as np
 from . import cpu
 from .coders import bitstreams, matrixcoder, rangecoder, ricecoder, tablecoder
 from .cpu.shuffle import shuffled
-from .operands import Centres, Difference, FloatingGrid
+from .operands import Centres, Difference, FloatingGrid, WhiteningRule
 
 _SIDE = 64
 
@@ -44,8 +44,8 @@ def _measure(x: np.typing.NDArray[np.float32]) -> None:
 
 def _round(x: np.typing.NDArray[np.float32]) -> None:
     ones = np.ones(_SIDE, np.float32)
-    cpu.line_codes(np.ones(_SIDE), 1, 1.0, 1.0)
-    cpu.scale_in_place(x.copy(), ones, ones, 0)
+    rule = WhiteningRule(1.0, 1.0, 1.0, 1.0, np.ones(4))
+    cpu.restore_lines(x.copy(), _SIDE, _SIDE, cpu.line_codes(np.ones(2), 1, 1, 1, rule)[:3], 0)
     cpu.take_outliers([x.copy()], [1.0], [1.0])
     cpu.round_sparse(x, 1, 0)
     cpu.unpack_dequantize(*cpu.quantize_pack(x, 4, _SIDE, 0), 4, _SIDE, len(x))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedcomp_kernels import cpu
-from fedcomp_kernels.operands import Centres
+from fedcomp_kernels.operands import Centres, WhiteningRule
 from helpers import assert_identical, normal
 
 
@@ -32,12 +32,19 @@ def test_counting_small_magnitudes():
     assert cpu.magnitudes_below(x, (0.5, 0.01)) == (len(sizes), pytest.approx(sizes.mean()), counts)
 
 
-def test_scaling_by_lines():
-    x, rows, columns = normal(37, 301), normal(37, seed=1), normal(301, seed=2)
-    rows[3] = 0
-    expected = (x * rows[:, None] * columns + np.float32(0)).reshape(-1)
-    assert cpu.scale_in_place(x.reshape(-1), rows, columns) == abs(expected).max()
+def test_restoring_lines():
+    x, codes = normal(37, 301), np.zeros(338)
+    codes[[1, 40, 337]] = -60, 3, 8
+    scales = np.exp2(codes / 2).astype(np.float32) * (np.arange(338) != 3)
+    expected = (x * scales[:37, None] * scales[37:] + np.float32(0.5)).reshape(-1)
+    listed = np.flatnonzero(codes), codes[codes != 0], np.array([3])
+    assert cpu.restore_lines(x.reshape(-1), 37, 301, listed, 0.5) == abs(expected).max()
     assert_identical(x.reshape(-1), expected)
+
+
+def test_a_kernel_changes_no_array_that_is_read_only():
+    with pytest.raises(ValueError, match="read-only"):
+        cpu.add_at(np.frombuffer(bytes(2), np.int8), np.int32([1]), np.int32([1]))
 
 
 @pytest.mark.parametrize("has_zeros", [False, True])
@@ -86,13 +93,17 @@ def test_a_sum_that_wraps_is_reported():
     assert not cpu.add_at(np.int8([0, 127]), np.int32([1]), np.int32([1]))
 
 
-def test_line_codes_scale_far_lines_or_all():
-    energies = 3 * np.array([1, 0, 4, 2.0**-8, 2.0**20])
-    codes, sums = cpu.line_codes(energies, 3, 3.5, 1.5)
-    assert codes.tolist() == [[0, 0, 0, -5, 17], [0, 0, 1, -5, 17]]
-    scales, moving = np.exp2(codes[:, energies > 0]), np.tile(energies[energies > 0] / 3, (2, 1))
-    expected = [x.sum(axis=1) for x in (scales, moving, moving / scales, scales / moving)]
-    np.testing.assert_allclose(np.transpose(sums), expected)
+@pytest.mark.parametrize(
+    ("size", "codes"), [(1, [0, 0, 0, -5, 17, 0]), (10**6, [-1, 0, 1, -5, 17, 0])]
+)
+def test_line_codes_scale_far_lines_or_all_if_that_pays(size, codes):
+    energies = 3 * np.array([1 / 4, 0, 4, 2.0**-8, 2.0**20, 1])
+    rule = WhiteningRule(3.5, 1.5, 2.0, 1e9, np.array([-30, 60, 60.0, 0]))
+    found = cpu.line_codes(np.append(energies, [5, 5]), 6, size, 1, rule)
+    assert [found.where.tolist(), found.still.tolist()] == [np.flatnonzero(codes).tolist(), [1]]
+    assert found.codes.tolist() == [code for code in codes if code]
+    np.testing.assert_allclose(found.factors, np.exp2(np.array([*codes, 0, 0]) / -2), rtol=1e-6)
+    assert found[4:] == pytest.approx((np.exp2(codes) @ (energies > 0) / 6, 5 / 6))
 
 
 @pytest.mark.parametrize("has_zeros", [False, True])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import int64, uint8, uint32
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 from fedcomp_kernels.reference import Bytes, packed_size
 
 Codes = NDArray[np.uint32]
@@ -25,7 +25,7 @@ def pack(codes: NDArray[Any], width: int) -> Bytes:
     """As ``reference.pack``."""
     _check_range(codes, 2**width)
     out = np.empty(packed_size(len(codes), width), uint8)
-    _pack(frozen(codes, uint32), width, out)
+    _pack(readable(codes, uint32), width, out)
     return out
 
 
@@ -33,7 +33,7 @@ def unpack(data: Bytes, width: int, count: int) -> Codes:
     if len(data) != packed_size(count, width):
         raise ValueError(f"{len(data)} bytes do not make {count} codes of {width} bits")
     out = np.empty(count, uint32)
-    _unpack(frozen(data, uint8), width, out)
+    _unpack(readable(data, uint8), width, out)
     return out
 
 
@@ -43,13 +43,13 @@ def elias_encode(negative: NDArray[np.bool_], magnitudes: NDArray[Any]) -> Bytes
     if len(negative) != len(magnitudes):
         raise ValueError(f"{len(negative)} signs came with {len(magnitudes)} magnitudes")
     out = np.empty(_LONGEST_OMEGA * len(magnitudes), uint8)
-    return out[: _elias_encode(frozen(negative, np.bool_), frozen(magnitudes, uint32), out)]
+    return out[: _elias_encode(readable(negative, np.bool_), readable(magnitudes, uint32), out)]
 
 
 def elias_decode(data: Bytes, count: int) -> tuple[NDArray[np.bool_], Codes]:
     if count <= 4 * len(data):
         negative, magnitudes = np.empty(count, np.bool_), np.empty(count, uint32)
-        if _elias_decode(frozen(data, uint8), negative, magnitudes) == len(data):
+        if _elias_decode(readable(data, uint8), negative, magnitudes) == len(data):
             return negative, magnitudes
     raise ValueError(f"{len(data)} bytes are not the Elias codes of {count} values")
 
@@ -58,13 +58,13 @@ def four_mode_encode(values: NDArray[Any]) -> Codes:
     """Pack values from 0 to 255 into 32-bit words, each in the first mode that fits."""
     _check_range(values, 256)
     out = np.empty(len(values) // 3 + 1, uint32)
-    return out[: _four_mode_encode(frozen(values, uint32), out)]
+    return out[: _four_mode_encode(readable(values, uint32), out)]
 
 
 def four_mode_decode(words: Codes, count: int) -> Codes:
     if count <= _FIELDS[0] * len(words):
         out = np.empty(count, uint32)
-        if _four_mode_decode(frozen(words, uint32), out) == len(words):
+        if _four_mode_decode(readable(words, uint32), out) == len(words):
             return out
     raise ValueError(f"{len(words)} four-mode words do not make {count} values")
 

@@ -11,7 +11,7 @@ from numba.cpython.unsafe.numbers import leading_zeros
 from numpy import float64, int32, int64, uint64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 
 from . import rangecoder
 from .rangecoder import (
@@ -40,7 +40,7 @@ _MODELS = _SIGNS + 27
 
 def encode(integers: NDArray[Any], columns: int) -> bytes:
     """Code flat int32 values, taken as rows of fewer than 2^22. The last row may be short."""
-    flat = frozen(integers, int32)
+    flat = readable(integers, int32)
     return MARK + rangecoder.written(
         lambda out: _encode(flat, columns, np.full(_MODELS, FRESH, int32), out), len(flat) // 4
     )

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
-from numpy import int32, int64, uint32, uint64
+from numpy import int32, int64, uint8, uint32, uint64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 
 # Models lie in one array. A number's are indexed by the expected exponent, then by the question.
 _GAPS, _MAGNITUDES, _SIGNS = 0, 64 * 128, 2 * 64 * 128
@@ -24,6 +24,7 @@ _MODELS = _SIGNS + 8
 FRESH = 0x8000 << 8
 # One non-zero takes under 200 decisions of at most 16 bits.
 WORDS_PER_ENTRY = 128
+_NO_POSITIONS, _NO_VALUES = np.empty(0, int32), np.empty(0, int64)
 _WORD = np.dtype(">u4")
 
 
@@ -31,8 +32,10 @@ def operands(positions: NDArray[Any], values: NDArray[Any] | None) -> tuple[NDAr
     """Return a coder's input in the types that its loops are compiled for."""
     if values is not None and len(values) != len(positions):
         raise ValueError(f"{len(positions)} positions came with {len(values)} values")
-    integers = np.empty(0, int32) if values is None else values
-    return frozen(positions, int32), frozen(integers, int32 if integers.dtype == int32 else int64)
+    integers = _NO_POSITIONS if values is None else values
+    return readable(positions, int32), readable(
+        integers, int32 if integers.dtype == int32 else int64
+    )
 
 
 def encode(positions: NDArray[Any], values: NDArray[Any] | None) -> bytes:
@@ -40,7 +43,7 @@ def encode(positions: NDArray[Any], values: NDArray[Any] | None) -> bytes:
     at, integers = operands(positions, values)
     if not len(at):
         return b""
-    return written(lambda out: _encode(at, integers, out), len(at))
+    return bytes(_encode_all(at, integers).data)
 
 
 def written(write: Callable[[NDArray[np.uint32]], int], room: int) -> bytes:
@@ -62,13 +65,10 @@ def decode(
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """Undo :func:`encode`. Raises ValueError unless all positions are below ``size`` < 2^31."""
     if not data:  # That is how no non-zeros are written.
-        return np.empty(0, int32), np.empty(0, int64)
-    words = as_words(data)
-    count = _decode_count(words)
+        return _NO_POSITIONS, _NO_VALUES
+    count, used, positions, values = _decode_all(np.frombuffer(data, uint8), size, with_values)
     if count > size:
         raise ValueError(f"the stream holds {count} non-zeros, but the tensor has {size} values")
-    positions, values = np.empty(count, int32), np.empty(count if with_values else 0, int64)
-    used = _decode(words, size, positions, values)
     if used < 0:
         raise ValueError(f"the stream runs past the tensor's {size} values")
     if 4 * used < len(data):
@@ -237,8 +237,30 @@ def get_number(coder: Any, words: Any, models: Any, kind: int, average: Any) -> 
 
 
 @compiled
-def _decode_count(words: Any) -> int:
-    return int(_open(words)[1])
+def _encode_all(positions: Any, values: Any) -> Any:
+    """As :func:`written`, for the many streams that are too short to pay for its calls."""
+    room, used = len(positions) // 4 + WORDS_PER_ENTRY, -1
+    while used < 0:
+        room *= 4
+        words = np.empty(room + WORDS_PER_ENTRY, uint32)
+        used = _encode(positions, values, words)
+    data, length = np.empty(4 * used, uint8), 0
+    for i in range(len(data)):
+        data[i] = words[i >> 2] >> 24 - 8 * (i & 3)
+        length = i + 1 if data[i] else length
+    return data[:length]
+
+
+@compiled
+def _decode_all(data: Any, size: int, with_values: bool) -> tuple[int, int, Any, Any]:
+    """Return the count that the stream claims, and unless that is too many, the rest."""
+    words = np.zeros(len(data) // 4 + 2, uint32)
+    for i in range(len(data)):
+        words[i >> 2] |= uint32(data[i]) << 24 - 8 * (i & 3)
+    count = int(_open(words)[1])
+    length = count if count <= size else 0
+    positions, values = np.empty(length, int32), np.empty(length * with_values, int64)
+    return count, _decode(words, size, positions, values), positions, values
 
 
 @compiled

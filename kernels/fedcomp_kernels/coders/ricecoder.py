@@ -15,7 +15,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numpy import int32, int64, uint8, uint32, uint64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 from fedcomp_kernels.vectors import LANES, convert, load, load_word, mask_bits, store, store_word
 
 # No stream of the range coder starts with these bytes. The second is for a short header.
@@ -38,7 +38,7 @@ def encode(positions: NDArray[Any], values: NDArray[Any]) -> bytes:
     """Code ascending positions below 2^22, and non-zero values of magnitudes up to ``LARGEST``."""
     if len(values) != len(positions):
         raise ValueError(f"{len(positions)} positions came with {len(values)} values")
-    body, *numbers = _encode(frozen(positions, int32), frozen(values, int32))
+    body, *numbers = _encode(readable(positions, int32), readable(values, int32))
     return write_header(len(positions), *numbers) + body.data
 
 

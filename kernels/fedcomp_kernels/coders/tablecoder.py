@@ -13,7 +13,7 @@ from numba.cpython.unsafe.numbers import leading_zeros
 from numpy import int32, int64, uint8, uint16, uint32, uint64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 
 from . import rangecoder
 
@@ -62,7 +62,7 @@ def decode(
     if count > size:
         raise ValueError(f"the stream holds {count} non-zeros, but the tensor has {size} values")
     firsts, symbols, spans = _slots(*rangecoder.decode(data[_HEADER.size : words_start], _CELLS))
-    words = frozen(np.frombuffer(data, "<u2", word_count, words_start), uint16)
+    words = readable(np.frombuffer(data, "<u2", word_count, words_start), uint16)
     plain = np.append(np.frombuffer(data, "<u4", offset=plain_start), np.zeros(2, uint32))
     positions, values = np.empty(count, int32), np.empty(count if with_values else 0, int64)
     if not _decode(words, plain, size, firsts, symbols, spans, positions, values):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fedcomp_kernels import noise, parallel, reference
 from fedcomp_kernels.coders import ricecoder
-from fedcomp_kernels.jit import frozen
+from fedcomp_kernels.jit import readable
 from fedcomp_kernels.operands import RUN, MagnitudeStats, Segment, Sparse
 from fedcomp_kernels.reference import Bytes, Floats, largest, packed_size, top_level
 
@@ -32,9 +32,10 @@ from .integers import (
 from .reading import find_zeros, materialize
 from .relations import all_near, all_whole, common_total, has_two_values
 from .response import errors_and_move, regress, relative_error
-from .scaling import line_codes, scale_in_place, scale_lines, take_outliers
+from .scaling import scale_lines, take_outliers
 from .sums import change_sums, reply_sums
 from .updates import add_weighted, add_within
+from .whitening import line_codes, restore_lines
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
 __all__ = [
@@ -71,10 +72,10 @@ __all__ = [
     "regress",
     "relative_error",
     "reply_sums",
+    "restore_lines",
     "rice_encode",
     "round_segments",
     "round_sparse",
-    "scale_in_place",
     "scale_lines",
     "take_outliers",
     "unfold",
@@ -84,7 +85,7 @@ __all__ = [
 
 _CHUNK = 2**18  # As float32, it fits a second-level cache.
 _WITHIN_A_RUN = np.arange(RUN)
-_NO_TABLE = frozen(np.empty(0), float32)
+_NO_TABLE = readable(np.empty(0), float32)
 
 
 def magnitude_stats_all(operands: Sequence[Any]) -> list[MagnitudeStats]:
@@ -106,7 +107,7 @@ def dot(a: Floats, b: Floats) -> float:
     """Sum in float64, where no product overflows."""
     if len(a) != len(b):
         raise ValueError(f"vectors of {len(a)} and {len(b)} values have no dot product")
-    return loops.dot(frozen(a, float32), frozen(b, float32))
+    return loops.dot(readable(a, float32), readable(b, float32))
 
 
 def gather(operands: Sequence[Any], runs: Sequence[NDArray[np.int64] | None]) -> list[Floats]:
@@ -134,7 +135,7 @@ def quantize_pack(
     edges = (
         _NO_TABLE
         if table is None
-        else frozen(reference.edges(table, bits, seed is not None), float32)
+        else readable(reference.edges(table, bits, seed is not None), float32)
     )
     options = bits, top, group, float32(scale), levels, edges, *_noise(seed)
 
@@ -167,7 +168,7 @@ def unpack_dequantize(
     reference.check_packed(len(data), len(scales), bits, group, count)
     out = np.empty(count, float32)
     top, levels = _levels(bits, table)
-    codes, steps = frozen(data, uint8), frozen(scales / float32(top), float32)
+    codes, steps = readable(data, uint8), readable(scales / float32(top), float32)
 
     def dequantize(start: int) -> None:
         inputs = codes[start // 8 * bits :], steps[start // group :]
@@ -188,7 +189,7 @@ def unpack_bits(data: Bytes, count: int) -> Floats:
     if len(data) != packed_size(count, 1):
         raise ValueError(f"{len(data)} bytes do not make {count} bits")
     out = np.empty(count, float32)
-    loops.unpack_bits(frozen(data, uint8), out)
+    loops.unpack_bits(readable(data, uint8), out)
     return out
 
 
@@ -217,13 +218,13 @@ def round_segments(
 
 
 def _chunk(x: Any, start: int) -> Floats:
-    return frozen(materialize(x, slice(start, start + _CHUNK)), float32)
+    return readable(materialize(x, slice(start, start + _CHUNK)), float32)
 
 
 def _levels(bits: int, table: Floats | None) -> tuple[int, Floats]:
     if table is None:
         return top_level(bits), _NO_TABLE
-    return 1, frozen(reference.lookup(table), float32)
+    return 1, readable(reference.lookup(table), float32)
 
 
 def _noise(seed: int | None) -> tuple[bool, uint32, uint32]:

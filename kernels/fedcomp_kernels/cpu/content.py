@@ -10,7 +10,7 @@ import numpy as np
 from numpy import float64, int32, int64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 from fedcomp_kernels.operands import Axis, ContentSums
 from fedcomp_kernels.vectors import (
     LANES,
@@ -31,7 +31,7 @@ _POSITIVE = 2**32
 
 def content_sums(x: NDArray[np.floating[Any]], width: int, enough: int) -> ContentSums:
     """A line is long if it has ``enough`` non-zeros."""
-    *totals, rows, columns = _content_sums(frozen(x, x.dtype.type), width, enough)
+    *totals, rows, columns = _content_sums(readable(x), width, enough)
     return ContentSums._make([*totals, Axis._make(rows), Axis._make(columns)])
 
 
@@ -41,7 +41,7 @@ def magnitudes_below(
     """Return the count of the non-zeros and their mean magnitude, and how many of them are within
     each multiple of their root mean square.
     """
-    return _magnitudes_below(frozen(x, x.dtype.type), factors)
+    return _magnitudes_below(readable(x), factors)
 
 
 @inlined

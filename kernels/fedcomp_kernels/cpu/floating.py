@@ -6,12 +6,12 @@ import numpy as np
 from numpy import int64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen
+from fedcomp_kernels.jit import compiled, readable
 from fedcomp_kernels.operands import FloatingGrid
 
 
 def floating_integers(x: NDArray[Any], grid: FloatingGrid) -> NDArray[np.int64]:
-    values, integers = frozen(x, x.dtype.type), np.empty(len(x), int64)
+    values, integers = readable(x), np.empty(len(x), int64)
     numbers = grid.shift, grid.floor, grid.count, 2 ** (8 * x.itemsize - 1) - 1
     reals = np.array([grid.knee, grid.step, 2.0**60], x.dtype)
     _integers(values, values.view(f"i{x.itemsize}"), numbers, reals, integers)
@@ -25,7 +25,7 @@ def floating_values(
     values, kind = np.empty(len(integers), dtype), f"i{dtype.itemsize}"
     reals = np.array([grid.knee, grid.step, np.finfo(dtype).max], dtype)
     numbers = grid.shift, grid.floor, grid.count, int(reals.view(kind)[2])
-    _values(frozen(integers, int64), numbers, reals, values, values.view(kind))
+    _values(readable(integers, int64), numbers, reals, values, values.view(kind))
     return values
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedcomp_kernels import noise, parallel
 from fedcomp_kernels.folding import ORTHONORMAL, ROWS, SHIFT_SEED, SIGNS_IN_A_WORD
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 from fedcomp_kernels.operands import Sparse
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.sketching import in_segments
@@ -22,12 +22,13 @@ from .reading import materialize
 # apart, or they would collide there.
 _TILE, _TILE_STRIDE = 512, 528
 _COLUMNS_OF_A_TASK = 32 * _TILE
+_SHIFT_SEED, _SPLITMIX = uint64(SHIFT_SEED), tuple(map(uint64, noise.SPLITMIX))
 
 
 def fold(operands: Sequence[Any], columns: Sequence[int], seeds: Sequence[int]) -> list[Floats]:
     found = [np.empty(ROWS * count, float32) for count in columns]
     for x, sums, count, seed in zip(operands, found, columns, seeds, strict=True):
-        _run(_fold, (frozen(materialize(x), float32), sums), len(x), count, seed)
+        _run(_fold, (readable(materialize(x), float32), sums), len(x), count, seed)
     return found
 
 
@@ -41,7 +42,7 @@ def fold_and_round(
     """This never holds all the sums."""
     found = []
     for x, count, seed, factor in zip(arrays, columns, seeds, factors, strict=True):
-        tasks = _run(_fold_and_round, (frozen(x, float32), float(factor)), len(x), count, seed)
+        tasks = _run(_fold_and_round, (readable(x, float32), float(factor)), len(x), count, seed)
         positions, integers, ends, overlaps = zip(*tasks, strict=True)
         whole = Sparse(_by_row(positions, ends), _by_row(integers, ends))
         found.append((in_segments(whole, ROWS * count, length), sum(overlaps)))
@@ -51,7 +52,7 @@ def fold_and_round(
 def unfold(sums: Any, count: int, seed: int, gain: float = 1) -> Floats:
     """The sums may be integers, and are multiplied by ``gain`` as they are read."""
     values = np.empty(count, float32)
-    arguments = float(gain), frozen(sums, sums.dtype.type), values
+    arguments = float(gain), readable(sums), values
     _run(_unfold, arguments, count, len(sums) // ROWS, seed)
     return values
 
@@ -60,12 +61,12 @@ def _run(
     loop: Callable[..., Any], arguments: tuple[Any, ...], count: int, columns: int, seed: int
 ) -> list[Any]:
     """Call a loop for each range of columns."""
-    keys = *noise.keys(seed ^ SHIFT_SEED), *noise.keys(seed)
+    halves = seed >> 32, seed & 2**32 - 1  # One type, whatever its size.
     if columns <= _COLUMNS_OF_A_TASK:
-        return [loop(*arguments, 0, columns, columns, keys)]
+        return [loop(*arguments, 0, columns, columns, halves)]
 
     def task(start: int) -> Any:
-        return loop(*arguments, start, min(start + _COLUMNS_OF_A_TASK, columns), columns, keys)
+        return loop(*arguments, start, min(start + _COLUMNS_OF_A_TASK, columns), columns, halves)
 
     return parallel.each(task, range(0, columns, _COLUMNS_OF_A_TASK), count)
 
@@ -88,13 +89,23 @@ def _largest_zero(factor: Any) -> Any:
 
 
 @compiled
-def _layout(count: int, columns: int, keys: Any) -> Any:
+def _layout(count: int, columns: int, halves: Any) -> Any:
     """Return the columns, each slice's shift, and the keys of the signs."""
-    offsets = np.empty(-(-count // columns), np.int32)
+    seed = uint64(halves[0]) << uint64(32) | uint64(halves[1])
+    offsets, (first, second) = np.empty(-(-count // columns), np.int32), _keys(seed ^ _SHIFT_SEED)
     for i in range(len(offsets)):
-        word = noise_word(i, uint32(keys[0]), uint32(keys[1]))
-        offsets[i] = uint64(word) * uint64(columns) >> uint64(32)
-    return columns, offsets, uint32(keys[2]), uint32(keys[3])
+        offsets[i] = uint64(noise_word(i, first, second)) * uint64(columns) >> uint64(32)
+    return columns, offsets, *_keys(seed)
+
+
+@inlined
+def _keys(seed: Any) -> Any:
+    """As ``noise.keys``."""
+    z = seed + _SPLITMIX[0]
+    z = (z ^ z >> uint64(30)) * _SPLITMIX[1]
+    z = (z ^ z >> uint64(27)) * _SPLITMIX[2]
+    z ^= z >> uint64(31)
+    return uint32(z), uint32(z >> uint64(32))
 
 
 @inlined
@@ -178,8 +189,8 @@ def _take_row(tile: Any, row: Any, width: Any, sums: Any) -> None:
 
 
 @compiled
-def _fold(x: Any, sums: Any, low: int, high: int, columns: int, keys: Any) -> None:
-    tile, words, layout = _new_tile(), np.empty(_TILE, uint32), _layout(len(x), columns, keys)
+def _fold(x: Any, sums: Any, low: int, high: int, columns: int, halves: Any) -> None:
+    tile, words, layout = _new_tile(), np.empty(_TILE, uint32), _layout(len(x), columns, halves)
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
         _fold_tile(tile, words, x, start, width, layout)
@@ -188,9 +199,9 @@ def _fold(x: Any, sums: Any, low: int, high: int, columns: int, keys: Any) -> No
 
 
 @compiled
-def _fold_and_round(x: Any, factor: float, low: int, high: int, columns: int, keys: Any) -> Any:
+def _fold_and_round(x: Any, factor: float, low: int, high: int, columns: int, halves: Any) -> Any:
     """Return positions, integers, where each row ends in those, and the dot product."""
-    tile, words, layout = _new_tile(), np.empty(_TILE, uint32), _layout(len(x), columns, keys)
+    tile, words, layout = _new_tile(), np.empty(_TILE, uint32), _layout(len(x), columns, halves)
     limit = _largest_zero(float32(factor))
     # Each row has its own part of both lists. Pages that are never written take no memory.
     room, block = (high - low + 3) | LANES, np.empty(_TILE, float32)
@@ -223,9 +234,9 @@ def _fold_and_round(x: Any, factor: float, low: int, high: int, columns: int, ke
 
 
 @compiled
-def _unfold(gain: float, sums: Any, x: Any, low: int, high: int, columns: int, keys: Any) -> None:
+def _unfold(gain: float, sums: Any, x: Any, low: int, high: int, columns: int, halves: Any) -> None:
     tile, words = _new_tile(), np.empty(_TILE, uint32)
-    _, offsets, first, second = _layout(len(x), columns, keys)
+    _, offsets, first, second = _layout(len(x), columns, halves)
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
         for row in range(ROWS):

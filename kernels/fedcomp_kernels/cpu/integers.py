@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32, int32, int64, uint64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable, writable
 from fedcomp_kernels.reference import Floats
 
 from .loops import BLOCK, append_beyond
@@ -18,7 +18,7 @@ _LARGEST_FLOAT = float(np.finfo(float32).max)
 def multiples(integers: NDArray[Any], step: float) -> Floats:
     """Return the float32 products of flat integers and a step."""
     values = np.empty(len(integers), float32)
-    _multiples(frozen(integers, integers.dtype.type), float32(step), values)
+    _multiples(readable(integers), float32(step), values)
     return values
 
 
@@ -26,7 +26,7 @@ def add_at(target: NDArray[Any], positions: NDArray[Any], values: NDArray[Any]) 
     """Add integers at distinct positions, in place. Return False if any sum has wrapped around."""
     if len(values) != len(positions) or (len(positions) and positions[-1] >= len(target)):
         raise ValueError(f"the positions do not fit {len(values)} values, or {len(target)} places")
-    return _add_at(target, frozen(positions, int32), frozen(values, values.dtype.type))
+    return _add_at(writable(target), readable(positions, int32), readable(values))
 
 
 def add_multiples_at(
@@ -37,14 +37,14 @@ def add_multiples_at(
         raise ValueError(
             f"the positions do not fit {len(integers)} values, or {len(target)} places"
         )
-    levels = frozen(integers, integers.dtype.type)
-    _add_multiples_at(target, frozen(positions, int32), levels, float32(step))
+    levels = readable(integers)
+    _add_multiples_at(writable(target), readable(positions, int32), levels, float32(step))
 
 
 def cells(x: Floats, step: float, has_zeros: bool) -> NDArray[np.int32]:
     """Return ``floor(x / step)``. With ``has_zeros``, add 1 wherever ``x`` is positive."""
     integers = np.empty(len(x), int32)
-    _cells(frozen(x, float32), float32(step), has_zeros, integers)
+    _cells(readable(x, float32), float32(step), has_zeros, integers)
     return integers
 
 
@@ -68,7 +68,7 @@ def cell_moves(
         raise ValueError(f"{len(x)} values cannot be compared with {len(held)} integers")
     # Pages that are never written take no memory.
     positions, changes = np.empty(len(x) + 64, int32), np.empty(len(x) + 64, int32)
-    inputs = frozen(x, float32), frozen(held, held.dtype.type)
+    inputs = readable(x, float32), readable(held)
     limits = float32(1 / 2 + lag), int32(ends[0]), int32(ends[1])
     count = _cell_moves(*inputs, float32(step), has_zeros, limits, positions, changes)
     return positions[:count], changes[:count]

@@ -10,7 +10,7 @@ from numpy import float32, int32, uint64
 from numpy.typing import NDArray
 
 from fedcomp_kernels import reference
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 from fedcomp_kernels.operands import Centres, Difference
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import LANES, convert, first_lanes, full, load, mask_bits, store, where
@@ -18,7 +18,7 @@ from fedcomp_kernels.vectors import LANES, convert, first_lanes, full, load, mas
 # What a base is.
 _NOTHING, _FLOATS, _CELLS, _CELLS_AND_ZEROS = 0.0, 1.0, 2.0, 3.0
 _NO_ENDS = (-math.inf, math.inf) * 2
-_NO_BASE = frozen(np.empty(0), float32), (_NOTHING, 0.0, *_NO_ENDS)
+_NO_BASE = readable(np.empty(0), float32), (_NOTHING, 0.0, *_NO_ENDS)
 
 
 def materialize(x: Any, part: Any = slice(None)) -> Floats:
@@ -29,8 +29,8 @@ def materialize(x: Any, part: Any = slice(None)) -> Floats:
         return np.asarray(x[part], float32)
     if x.scales and not (isinstance(part, slice) and part == slice(None)):
         return reference.materialize(x, part)
-    integers = frozen(x.integers[part], x.integers.dtype.type)
-    scales = [frozen(y, float32) for y in x.scales] if x.scales else _NO_BASE[:1] * 2
+    integers = readable(x.integers[part])
+    scales = [readable(y, float32) for y in x.scales] if x.scales else _NO_BASE[:1] * 2
     _centres(integers, _rule(x), *scales, values := np.empty(len(integers), float32))
     return values
 
@@ -38,13 +38,13 @@ def materialize(x: Any, part: Any = slice(None)) -> Floats:
 def terms(x: Any) -> tuple[Floats, NDArray[Any], tuple[float, ...]]:
     """Return an operand as the values, the base and the rule that :func:`read` takes."""
     if not isinstance(x, Difference):
-        return frozen(materialize(x), float32), *_NO_BASE
-    values, base = frozen(x.values, float32), x.base
+        return readable(materialize(x), float32), *_NO_BASE
+    values, base = readable(x.values, float32), x.base
     if len(base) != len(values):
         raise ValueError(f"{len(base)} values cannot be subtracted from {len(values)}")
     if isinstance(base, Centres) and not base.scales and x.via is None and x.sign > 0:
-        return values, frozen(base.integers, base.integers.dtype.type), _rule(base)
-    floats = frozen(reference.rounded_to(materialize(base), x.via), float32)
+        return values, readable(base.integers), _rule(base)
+    floats = readable(reference.rounded_to(materialize(base), x.via), float32)
     return values, floats, (_FLOATS, float(x.sign), *_NO_ENDS)
 
 

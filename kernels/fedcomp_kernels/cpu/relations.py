@@ -7,7 +7,7 @@ import numpy as np
 from numpy import float64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen
+from fedcomp_kernels.jit import compiled, readable
 
 
 def all_near(x: NDArray[Any], reference: NDArray[Any], tolerance: float) -> bool:
@@ -15,17 +15,17 @@ def all_near(x: NDArray[Any], reference: NDArray[Any], tolerance: float) -> bool
     if len(x) != len(reference):
         raise ValueError(f"{len(x)} values cannot be compared with {len(reference)}")
     kind = np.result_type(x, reference).type
-    return _all_near(frozen(x, kind), frozen(reference, kind), tolerance)
+    return _all_near(readable(x, kind), readable(reference, kind), tolerance)
 
 
 def all_whole(x: NDArray[Any], tolerance: float) -> bool:
     """Whether each value is within this share of a whole number."""
-    return _all_whole(frozen(x, x.dtype.type), tolerance)
+    return _all_whole(readable(x), tolerance)
 
 
 def has_two_values(x: NDArray[Any]) -> bool:
     """Whether it has at most two. NaN equals nothing."""
-    return _has_two_values(frozen(x, x.dtype.type))
+    return _has_two_values(readable(x))
 
 
 def common_total(x: NDArray[Any], length: int, stride: int, tolerance: float) -> float | None:
@@ -33,7 +33,7 @@ def common_total(x: NDArray[Any], length: int, stride: int, tolerance: float) ->
 
     A line has ``length`` values, which are ``stride`` apart. Lines of zeros are passed over.
     """
-    total = _common_total(frozen(x, x.dtype.type), length, stride, tolerance)
+    total = _common_total(readable(x), length, stride, tolerance)
     return None if math.isnan(total) else total
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import float32, float64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import LANES, convert, floor, full, load, store, total, where
 
@@ -45,17 +45,19 @@ def errors_and_move(
 
     ``steps`` is the cells' width, for all values or for each. If it is 0, the errors are the same.
     """
-    each = frozen(np.array(steps, ndmin=1, copy=None), float64)
+    each = readable(np.array(steps, ndmin=1, copy=None), float64)
     if not len(old) == len(sent) == len(new) or len(each) not in (1, len(old)):
         raise ValueError(f"samples of {len(old)}, {len(sent)} and {len(new)} values do not match")
     kind, rows = np.result_type(old, sent, new).type, np.empty((3, len(old)), float32)
-    _errors_and_move(frozen(old, kind), frozen(sent, kind), frozen(new, kind), each, unit, rows)
+    _errors_and_move(
+        readable(old, kind), readable(sent, kind), readable(new, kind), each, unit, rows
+    )
     return rows
 
 
 def regress(latest: Sequence[Floats], earlier: Sequence[Floats] | None) -> Regression:
     """Each round has an instrument, an error and a move. What ``earlier`` explains goes first."""
-    rows = [frozen(x, float32) for x in (*latest, *(earlier or latest))]
+    rows = [readable(x, float32) for x in (*latest, *(earlier or latest))]
     if len(set(map(len, rows))) > 1:
         raise ValueError("the samples differ in length")
     return Regression(*_regress(tuple(rows), bool(earlier)))
@@ -66,7 +68,7 @@ def relative_error(x: NDArray[Any], estimate: NDArray[Any]) -> float:
     if len(x) != len(estimate):
         raise ValueError(f"{len(x)} values cannot be compared with {len(estimate)}")
     kind = np.result_type(x, estimate).type
-    return _relative_error(frozen(x, kind), frozen(estimate, kind))
+    return _relative_error(readable(x, kind), readable(estimate, kind))
 
 
 @inlined

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import int64, uint32
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen
+from fedcomp_kernels.jit import compiled, readable
 from fedcomp_kernels.noise import FIRST_MULTIPLIER, SECOND_MULTIPLIER, words
 
 _ROUNDS = 6
@@ -23,7 +23,7 @@ def shuffled(
     half = max(-(-(total - 1).bit_length() // 2), 1)
     keys = words(seed, _ROUNDS)[:: -1 if inverse else 1]
     out = np.empty(len(indices), int64)
-    _shuffle(frozen(indices, int64), total, half, frozen(keys, uint32), out)
+    _shuffle(readable(indices, int64), total, half, readable(keys, uint32), out)
     return out
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import float32, float64, int32, int64
 
-from fedcomp_kernels.jit import compiled, frozen, inlined
+from fedcomp_kernels.jit import compiled, inlined, readable
 from fedcomp_kernels.operands import ReplySums
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import (
@@ -47,7 +47,7 @@ def change_sums(x: Floats, before: Floats) -> tuple[float, float]:
     """Return the sums of the magnitudes and of the squares of a difference."""
     if len(x) != len(before):
         raise ValueError(f"tensors of {len(x)} and {len(before)} values have no difference")
-    return _change_sums(frozen(x, float32), frozen(before, float32))
+    return _change_sums(readable(x, float32), readable(before, float32))
 
 
 @inlined

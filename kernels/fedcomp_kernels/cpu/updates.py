@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, frozen
+from fedcomp_kernels.jit import compiled, readable, writable
 from fedcomp_kernels.reference import Floats
 
 
@@ -16,7 +16,7 @@ def add_within(x: NDArray[Any], update: NDArray[Any], low: float, high: float) -
         raise ValueError(f"{len(update)} values cannot be added to {len(x)}")
     kind = np.result_type(x, update).type
     values = np.empty(len(x), kind)
-    _add_within(frozen(x, kind), frozen(update, kind), kind(low), kind(high), values)
+    _add_within(readable(x, kind), readable(update, kind), kind(low), kind(high), values)
     return values
 
 
@@ -24,7 +24,7 @@ def add_weighted(total: Floats, update: Floats, weight: float) -> None:
     """Add a multiple of an update to ``total``, in place."""
     if len(total) != len(update):
         raise ValueError(f"{len(update)} values cannot be added to {len(total)}")
-    _add_weighted(total, frozen(update, float32), float32(weight))
+    _add_weighted(writable(total), readable(update, float32), float32(weight))
 
 
 @compiled
