@@ -2,6 +2,7 @@ import gc
 import importlib
 import os
 import sys
+import threading
 
 import pytest
 import torch
@@ -104,6 +105,7 @@ def kernel(request):
 def copied(device, monkeypatch):
     """Lists the bytes of each copy to the host. Without a GPU, torch's CPU tensors stand in."""
     monkeypatch.setattr("fedcomp._arrays.tensors._has_kernels", lambda x: True)
+    monkeypatch.setattr("fedcomp_client.devices._local", threading.local())
     sizes, numpy = [], torch.Tensor.numpy
 
     def counting(x, **options):

@@ -13,6 +13,7 @@ from fedcomp._session.client import ClientSession, Missed, Refusal, Resumed
 from fedcomp._session.messages import Task
 from fedcomp._spec import options
 
+from . import devices
 from .storage import state_of
 
 CAP_KEY = "fedcomp-max-upload-bytes"
@@ -58,11 +59,13 @@ def _handle(
 ) -> Message:
     node = message.metadata.dst_node_id
     partition = context.node_config.get(records.PARTITION_KEY)
-    session = ClientSession(state_of(context), node, checkpoint, records.channel, partition)
-    try:
-        return _answer(session, message, context, call_next)
-    except Refusal as refusal:
-        return records.refusal(message, str(refusal))
+    with devices.for_one_message() as device:
+        state = state_of(context)
+        session = ClientSession(state, node, checkpoint, records.channel, partition, device)
+        try:
+            return _answer(session, message, context, call_next)
+        except Refusal as refusal:
+            return records.refusal(message, str(refusal))
 
 
 def _answer(

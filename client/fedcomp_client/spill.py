@@ -5,6 +5,7 @@ links, so the disk has one copy for as long as anybody needs it.
 """
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
@@ -121,12 +122,18 @@ def remove(token: Token) -> None:
 def _link(existing: Token, token: Token, pieces: Sequence[Buffer]) -> bool:
     """The other file is compared first, since another server chose what is in it."""
     try:
-        with existing.path.open("rb") as file:
-            if not all(file.read(len(piece)) == bytes(piece) for piece in pieces):
-                return False
+        data = np.asarray(np.memmap(existing.path, np.uint8, "r"))
+        ends = itertools.accumulate(map(len, pieces))
+
+        def is_there(pair: tuple[Buffer, int]) -> bool:
+            piece, end = pair
+            return np.array_equal(data[end - len(piece) : end], np.frombuffer(piece, np.uint8))
+
+        if not all(parallel.each(is_there, list(zip(pieces, ends, strict=True)), len(data))):
+            return False
         os.utime(existing.path)
         os.link(existing.path, token.path)
-    except OSError:  # It has just gone, or the file system has no links.
+    except (OSError, ValueError):  # It has just gone or is empty, or the file system has no links.
         return False
     return True
 
@@ -136,7 +143,7 @@ def _sweep(spared: Sequence[Path], size: int) -> None:
     cap = options.cap(_CAP_KEY, os.environ.get(_CAP_KEY))
     room, found = (cap or max(_DEFAULT_CAP, 4 * size)) - size, []
     for path in folder().iterdir():
-        is_ours = re.fullmatch(r"(run)?[0-9a-f-]{32,50}\.(state|\w+\.part)", path.name)
+        is_ours = Token.parse(path.name.partition(".")[0]) and path.suffix in (".state", ".part")
         with contextlib.suppress(OSError):  # Another node may be sweeping too.
             if is_ours and path not in spared:
                 status = path.stat()

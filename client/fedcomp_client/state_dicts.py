@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from flwr.app import ArrayRecord
@@ -12,6 +13,8 @@ from fedcomp._flower.lazy import LazyArray
 from fedcomp._flower.records import read
 from fedcomp._lattice.tensor import LatticeTensor, Version
 from fedcomp_kernels.operands import Centres
+
+from . import devices
 
 if TYPE_CHECKING:
     import torch
@@ -68,6 +71,10 @@ def _expanded(version: Version, marker: Any) -> dict[str, Any]:
         for name, held in version.items()
         if held.tensor_spec.dtype.kind in "bif"
     }
+    device = devices.use(marker.device)
+    for name, held in version.items():
+        if (resident := device.take(held)) is not None:
+            operands[name] = replace(operands[name], integers=resident)
     placed = batches.place(operands, dict.fromkeys(operands, marker))
     compact = {name: x for name, x in placed.items() if isinstance(x, Centres)}
     expanded = backend.gpu().gather(list(compact.values()), [None] * len(compact))

@@ -121,7 +121,8 @@ def place(operands: Mapping[str, Array | Centres], beside: Model) -> dict[str, A
             for x in going.values()
             for part in ((x.integers, *(x.scales or ())) if isinstance(x, Centres) else (x,))
         ]
-        placed = iter(backend.gpu().place(arrays, device))
+        moved = iter(backend.gpu().place([x for x in arrays if tensors.on_host(x)], device))
+        placed = (next(moved) if tensors.on_host(x) else x for x in arrays)
         for name, x in going.items():
             found[name] = first = next(placed)
             if isinstance(x, Centres):

@@ -15,6 +15,7 @@ from fedcomp_kernels import parallel
 
 from .changes import ITEMS, Change, read_change
 from .checkpoints import Checkpoint
+from .device import Device
 from .publication import Inventory, Publication
 
 
@@ -54,10 +55,11 @@ def apply_delta(
     checkpoint: Checkpoint,
     max_bytes: int = MAX_BYTES,
     applied: dict[str, list[Change]] | None = None,
+    device: Device | None = None,
 ) -> Version:
     """Return the version that the server published, or raise PayloadError.
 
-    Each tensor's changes are listed in ``applied``.
+    Each tensor's changes are listed in ``applied``. A ``device`` takes those that it can.
     """
     if delta.base is None:
         held = {}
@@ -69,7 +71,7 @@ def apply_delta(
         if (size := sum(tensor_spec.nbytes for tensor_spec in layout.values())) > max_bytes:
             raise PayloadError(f"the model would take {size} bytes, over the limit of {max_bytes}")
         methods, changes = Methods().learn(delta.specs), {} if applied is None else applied
-        version = _apply(held, layout, methods, delta.tensors, checkpoint, changes)
+        version = _apply(held, layout, methods, delta.tensors, checkpoint, changes, device)
     if digest_of(version) != (delta.base if delta.tensors is None else delta.target):
         raise PayloadError("the download did not give the version that the server published")
     return version
@@ -82,16 +84,23 @@ def _apply(
     fields: object,
     checkpoint: Checkpoint,
     applied: dict[str, list[Change]],
+    device: Device | None,
 ) -> Version:
     items = dict(zip(layout, lengthen(fields, len(layout), []), strict=True))
+
+    def only_change(name: str) -> tuple[LatticeTensor, Change]:
+        with reading(f"tensor {name!r}"):
+            return held[name], read_change(
+                items[name], held[name], layout[name], methods, checkpoint
+            )
 
     def advance(name: str) -> LatticeTensor:
         tensor_spec = layout[name]
         with reading(f"tensor {name!r}"):
-            tensor = held.get(name)
+            tensor = moved.get(name) or held.get(name)
             if tensor and tensor.tensor_spec != tensor_spec:
                 tensor = tensor if may_patch(tensor.tensor_spec, tensor_spec) else None
-            for start in range(0, len(items[name]), ITEMS):
+            for start in range(0, 0 if name in moved else len(items[name]), ITEMS):
                 field = expect_list(items[name][start : start + ITEMS], ITEMS, "a change")
                 change = read_change(field, tensor, tensor_spec, methods, checkpoint)
                 tensor = change.apply(tensor, tensor_spec)
@@ -102,6 +111,10 @@ def _apply(
         return tensor
 
     own = [name for name, item in items.items() if isinstance(item, list)]
+    kept = (name for name in own if name in held and held[name].tensor_spec == layout[name])
+    moved = (
+        device.apply({n: only_change(n) for n in kept if len(items[n]) == ITEMS}) if device else {}
+    )
     size, names = sum(layout[name].size for name in own), list(layout)
     version = dict(zip(own, parallel.each(advance, own, size), strict=True))
     for i, name in enumerate(names):

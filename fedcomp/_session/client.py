@@ -9,6 +9,7 @@ from fedcomp._compressors.base import from_spec
 from fedcomp._compressors.context import EncodeContext, Slot
 from fedcomp._compressors.shared_norm import Proposal, SharedNorm
 from fedcomp._downlink.checkpoints import Checkpoint
+from fedcomp._downlink.device import Device
 from fedcomp._downlink.message import apply_delta
 from fedcomp._lattice.tensor import Version
 from fedcomp._spec.options import matches
@@ -54,6 +55,7 @@ class ClientSession:
     A deployed client is a new process for every message, so all that lasts is in ``state``.
     ``channel_of`` gives the name under which a record's versions are kept, from its key.
     ``partition`` tells this client from the others in every run, as its ``node`` id does in one.
+    Downloads are applied on any ``device``.
     """
 
     def __init__(
@@ -63,10 +65,11 @@ class ClientSession:
         checkpoint: Checkpoint | None = None,
         channel_of: Callable[[str], str] = str,
         partition: object = None,
+        device: Device | None = None,
     ) -> None:
         self._state, self._node, self._channel_of = state, node, channel_of
         self._checkpoint = checkpoint or Checkpoint()
-        self._partition = partition
+        self._partition, self._device = partition, device
         # Each by the record's key: where its state is stored, that state, and what was received.
         self._names: dict[str, str] = {}
         self._memories: dict[str, Memory] = {}
@@ -156,7 +159,7 @@ class ClientSession:
         held = self._load(key, download.slot)
         if (base := download.model.base) and base != self._memories[key].digest:
             held = self._state.find(download.resume_key, [base])
-        self._models[key] = apply_delta(download.model, held, self._checkpoint)
+        self._models[key] = apply_delta(download.model, held, self._checkpoint, device=self._device)
         self._requests[key], self._resume_keys[key] = download.request, download.resume_key
         if terms := download.request.terms:
             terms.checked_noises(len(self._models[key]))

@@ -75,6 +75,7 @@ def _code(positions: np.typing.NDArray[np.int32]) -> None:
         for kind in np.int8, np.int16, np.int32, np.int64:
             cpu.add_at(np.zeros(count, kind), positions, values)
         cpu.add_multiples_at(np.zeros(count, np.float32), positions, values, 1)
+    ricecoder.locate(ricecoder.encode(positions, values), count)
     bitstreams.unpack(bitstreams.pack(positions, 16), 16, count)
     shuffled(np.arange(count), count, 0)
 

@@ -9,6 +9,7 @@ from flwr.serverapp.strategy import FedAdam, FedAvg
 from torch import nn
 
 import fedcomp
+import fedcomp_client.devices
 from fedcomp._flower.records import to_arrays, to_record
 from fedcomp.testing import Federation
 from helpers import assert_same_model, normal, relative_error
@@ -211,3 +212,38 @@ def test_the_record_holds_the_live_tensors_and_hands_out_copies():
     assert not record[WEIGHT].numpy().any()
     with pytest.raises(TypeError, match="'step' is a int"):
         fedcomp.from_state_dict({"step": 3})
+
+
+def test_later_downloads_are_applied_on_the_device_to_the_same_bits(device, copied, monkeypatch):
+    """One weight has scales, one has zeros, one outgrows its integers and one has two segments."""
+    from fedcomp_kernels import gpu
+
+    monkeypatch.setattr("fedcomp._downlink.device._SMALLEST", 1000)
+    monkeypatch.setattr("fedcomp._wire.integers.SEGMENT", 2**13)
+    monkeypatch.setattr("fedcomp._wire.integers._RICE_TOLERANCE", 2)
+    start = {name: normal(80, 100, seed=i, scale=0.1) for i, name in enumerate("abc")}
+    start["a"][:9] /= 64
+    start["b"][::7, ::5] = 0
+    start["d"], fitted, add_rice = normal(128, 128, scale=0.1), [], gpu.add_rice
+    monkeypatch.setattr(gpu, "add_rice", lambda *x: fitted.append(add_rice(*x)) or fitted[-1])
+    app = ClientApp(mods=[fedcomp.compression_mod])
+
+    @app.train()
+    def train(message, context):
+        record, number = message.content["arrays"], message.content["config"]["server-round"]
+        found = fedcomp.to_state_dict(record, device)
+        assert_same_model({n: x.cpu().numpy() for n, x in found.items()}, to_arrays(record))
+        assert not fedcomp_client.devices.use(found["a"].device)._resident
+        trained = to_arrays(record)
+        for name, x in trained.items():
+            x *= 1 + normal(*x.shape, seed=number, scale=0.05)
+            x[40, 41] += 4 * (name == "c" and number == 4)
+        return Message(
+            RecordDict({"arrays": to_record(trained), "m": one_example()}), reply_to=message
+        )
+
+    fedcomp.CompressedStrategy(FedAvg(**ALONE), seed=0).start(
+        Federation(app, 1), to_record(start), 5
+    )
+    assert [True] * 5 in fitted
+    assert fitted[-1].count(False) == 1

@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 
 import numpy as np
@@ -138,3 +139,54 @@ def test_a_damaged_rice_stream_gives_an_error_or_positions_inside_the_tensor():
             outcomes.add("decoded")
             assert np.all(np.diff(found, prepend=-1, append=1000) > 0)
     assert outcomes == {"refused", "decoded"}
+
+
+def added_on_the_device(device, targets, streams):
+    gpu = importlib.import_module("fedcomp_kernels.gpu")
+    placed = [torch.tensor(x, device=device) for x in targets]
+    return gpu.add_rice(placed, streams), [x.cpu().numpy() for x in placed]
+
+
+def test_triton_adds_many_rice_streams_to_integers_of_each_width(device):
+    cases = [*RICE_CASES.values(), sparse(128, 1, 1), sparse(257, 1, 9), sparse(9000, 0.02, 40)]
+    if device == "cuda":
+        cases += [sparse(2**22, 0.06, 3), sparse(2**22, 0.7, 90)]
+    rng, targets = np.random.default_rng(0), []
+    for positions, values in cases:
+        kind = np.min_scalar_type(-21 - int(abs(values).max(initial=0)))
+        targets.append(rng.integers(-20, 20, positions.max(initial=0) + 1).astype(kind))
+    assert {x.itemsize for x in targets} == {1, 2, 4}
+    fitted, found = added_on_the_device(device, targets, [ricecoder.encode(*x) for x in cases])
+    assert all(fitted)
+    for actual, expected, (positions, values) in zip(found, targets, cases, strict=True):
+        expected[positions] += values
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_triton_reports_a_sum_that_wraps_and_a_position_past_the_end(device):
+    cases = ([3], [1]), ([3], [2]), ([3], [-200]), ([4], [1]), ([0, 2**21], [-3, -3])
+    streams = [ricecoder.encode(*map(np.int32, case)) for case in cases]
+    fitted, _ = added_on_the_device(device, [np.int8([0, 0, 0, 126])] * 5, streams)
+    assert fitted == [True, False, True, False, False]
+
+
+def test_triton_takes_a_damaged_rice_stream_as_the_host_does(device):
+    positions, values = sparse(5000, 0.03, 9)
+    rng, data, streams = np.random.default_rng(0), ricecoder.encode(positions, values), {}
+    size = int(positions[-1]) + 1
+    for _ in range(400 if device == "cuda" else 40):
+        damaged = bytearray(data)
+        damaged[rng.integers(1, len(data))] ^= 3 << rng.integers(7)
+        with contextlib.suppress(ValueError):
+            ricecoder.locate(bytes(damaged), size)
+            streams[bytes(damaged)] = None
+        with contextlib.suppress(ValueError):
+            decoded = ricecoder.decode(bytes(damaged), size)
+            assert bytes(damaged) in streams
+            streams[bytes(damaged)] = decoded
+    fitted, found = added_on_the_device(device, [np.zeros(size, "i")] * len(streams), list(streams))
+    assert fitted == [decoded is not None for decoded in streams.values()]
+    assert set(fitted) == {False, True}
+    for actual, decoded in zip(found, streams.values(), strict=True):
+        if decoded:
+            np.testing.assert_array_equal([np.flatnonzero(actual), actual[actual != 0]], decoded)

@@ -73,6 +73,19 @@ def decode(
     return positions, values
 
 
+def locate(data: bytes, size: int) -> tuple[tuple[int, ...], NDArray[np.int64]]:
+    """Return :func:`read_header`, and a row for each block, so that all can be decoded at once.
+
+    A row has the bits at which its quotients and its remainders start, its width and its length.
+    Raises ValueError unless they all lie within the stream.
+    """
+    header = read_header(data, size)
+    is_whole, blocks = _locate(np.frombuffer(data + bytes(_PADDING), uint8), header)
+    if not is_whole:
+        raise ValueError("the stream's lists do not fit its length")
+    return header, blocks
+
+
 @compiled
 def _encode(positions: Any, values: Any) -> tuple[Any, int, int, int, int]:
     """Return all that follows the header, and the header's last four numbers."""
@@ -225,3 +238,37 @@ def _decode(data: Any, size: int, header: Any) -> tuple[bool, Any, Any]:
     for i in range(large):
         values[places[i]] *= excesses[i] - (excesses[i - 1] if i else -1) + 1
     return True, positions[:count], values
+
+
+@inlined
+def _locate_list(data: Any, start: Any, length: Any, count: Any, blocks: Any) -> Any:
+    """As :func:`_read`, but only fill in the rows of its blocks."""
+    first, end = start + -(-count // (2 * BLOCK)), len(data) - _PADDING
+    if start < 0 or first + length > end or length >= 2**27:
+        return -1
+    found, block = 0, 1
+    for byte in range(first, first + length):
+        ones = int64(data[uint64(byte)])
+        if block < len(blocks) and found + _COUNTS[ones] >= block * BLOCK:
+            last = _ONES[LANES * ones + block * BLOCK - found - 1]  # That of the block before.
+            blocks[block, 0], block = 8 * byte + last + 1, block + 1
+        found += _COUNTS[ones]
+    bit = 8 * (first + length)
+    for block in range(len(blocks)):
+        width = int64(_bits_at(data, 8 * start + 4 * block) & uint64(15))
+        blocks[block, 0] = blocks[block, 0] if block else 8 * first
+        blocks[block, 1], blocks[block, 2] = bit, width
+        blocks[block, 3] = min(count - block * BLOCK, BLOCK)
+        bit += width * blocks[block, 3]
+    return (bit + 7) // 8 if found == count else -1
+
+
+@compiled
+def _locate(data: Any, header: Any) -> tuple[bool, Any]:
+    signs, count, large = header[:3]
+    first, others = -(-count // BLOCK), -(-large // BLOCK)
+    blocks = np.zeros((first + 2 * others, 4), int64)
+    byte = _locate_list(data, signs + -(-count // 8), header[3], count, blocks[:first])
+    byte = _locate_list(data, byte, header[4], large, blocks[first : first + others])
+    byte = _locate_list(data, byte, header[5], large, blocks[first + others :])
+    return byte == len(data) - _PADDING, blocks

@@ -11,11 +11,13 @@ from .dense import pack_bits, quantize_all, quantize_pack, unpack_bits, unpack_d
 from .folding import fold, fold_and_round, unfold
 from .lines import reply_sums, scale_lines
 from .rice import rice_encode
+from .rice_reader import add_rice
 from .selection import largest
 from .sparse import find_zeros, round_segments, round_sparse, take_outliers
 from .transfer import fetch, place
 
 __all__ = [
+    "add_rice",
     "fetch",
     "find_zeros",
     "fold",

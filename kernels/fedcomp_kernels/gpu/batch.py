@@ -21,8 +21,8 @@ VALUES, BASE_VALUES, LENGTH = map(tl.constexpr, range(3))
 _ROW_SCALES, _COLUMN_SCALES, _SCALED_WIDTH, _HAS_ZEROS, _STEP, _ENDS = map(
     tl.constexpr, range(3, 9)
 )
-# Then come the kernel's own: two keys of noise, two floats and three integers.
-KEYS, FLOATS, INTEGERS, _COLUMNS = map(tl.constexpr, (12, 14, 16, 19))
+# Then come the kernel's own: two keys of noise, two floats and four integers.
+KEYS, FLOATS, INTEGERS, _COLUMNS = map(tl.constexpr, (12, 14, 16, 20))
 _LARGEST_FLOAT16 = tl.constexpr(LARGEST_HALF["float16"])
 _LARGEST_BFLOAT16 = tl.constexpr(LARGEST_HALF["bfloat16"])
 _TYPES = {

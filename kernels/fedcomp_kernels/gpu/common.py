@@ -54,3 +54,11 @@ def uniform(index: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
 def round_randomly(value: tl.tensor, chance: tl.tensor) -> tl.tensor:
     below = tl.floor(value)
     return tl.where(chance < value - below, below + 1, below)
+
+
+@triton.jit
+def count_ones(words: tl.tensor) -> tl.tensor:
+    bits = words.to(tl.uint32)
+    bits -= (bits >> 1) & 0x55555555
+    bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
+    return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)

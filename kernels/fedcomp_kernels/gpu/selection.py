@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .common import BLOCK, launch
+from .common import BLOCK, count_ones, launch
 
 # Up to this many values, torch's own selection is as fast as a threshold from a sample.
 _FEW = 2**18
@@ -49,14 +49,6 @@ def _at_least(x: torch.Tensor, threshold: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
-def _ones(words: tl.tensor) -> tl.tensor:
-    bits = words.to(tl.uint32)
-    bits -= (bits >> 1) & 0x55555555
-    bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
-    return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
-
-
-@triton.jit
 def _mark(
     x: tl.tensor,
     count: tl.tensor,
@@ -71,7 +63,7 @@ def _mark(
     reached = (magnitudes >= tl.load(threshold)) & (index < count)
     words = tl.sum(reached.to(tl.int32) << lanes[None, :], axis=1)
     tl.store(marks + rows, words)
-    tl.store(counts + tl.program_id(0), tl.sum(_ones(words)))
+    tl.store(counts + tl.program_id(0), tl.sum(count_ones(words)))
 
 
 @triton.jit
@@ -80,10 +72,10 @@ def _list_marks(
 ) -> None:
     rows = tl.program_id(0) * (BLOCK // 32) + tl.arange(0, BLOCK // 32)
     words = tl.load(marks + rows)
-    counts = _ones(words)
+    counts = count_ones(words)
     at = tl.load(ends + tl.program_id(0)) - tl.sum(counts) + tl.cumsum(counts, 0) - counts
     remaining = tl.max(counts)
     while remaining > 0:
         lowest = words & -words
-        tl.store(positions + at, rows * 32 + _ones(lowest - 1), words != 0)
+        tl.store(positions + at, rows * 32 + count_ones(lowest - 1), words != 0)
         words, at, remaining = words ^ lowest, at + 1, remaining - 1

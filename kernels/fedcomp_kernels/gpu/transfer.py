@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedcomp_kernels import parallel
 
 # Copies go through pinned memory, which torch reuses, in pieces of about this many bytes.
-_PIECE = 2**25
+_PIECE = 2**26
 _ALIGNMENT = 16
 
 
