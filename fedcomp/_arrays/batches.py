@@ -17,8 +17,8 @@ from .tensors import Array, Model, Shape, Tensor
 
 _Result = TypeVar("_Result")
 
-# As float32, a wave on the host fits a second-level cache.
-_HOST_WAVE = 2**17
+# A wave on the host stays in the processor's caches from one pass to the next.
+_HOST_WAVE = 2**19
 
 
 def in_waves(

@@ -53,7 +53,7 @@ class TensorSpec(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> "TensorSpec":
-        return cls(dtype_of(x), tuple(x.shape))
+        return _spec(x.dtype, x.shape)
 
     def write(self) -> list[Any]:
         """Return the two fields that stand for it on the wire."""
@@ -72,6 +72,12 @@ class TensorSpec(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
+@functools.lru_cache(maxsize=4096)
+def _spec(dtype: Any, shape: Shape) -> TensorSpec:
+    return TensorSpec(_native(dtype), tuple(shape))
+
+
+@functools.lru_cache(maxsize=4096)
 def npy_bytes(tensor_spec: TensorSpec) -> int:
     """Return a tensor's size in NumPy's file format, which is how Flower sends it."""
     return len(npy_header(tensor_spec)) + tensor_spec.nbytes
@@ -206,8 +212,8 @@ def beside(values: Tensor, x: Tensor) -> Tensor:
 
 def widen(x: Tensor) -> Tensor:
     """Return half-precision floats as float32, and wider ones as they are."""
-    if dtype_of(x).itemsize >= 4:
-        return materialize(x)
+    if x.dtype.itemsize >= 4:
+        return materialize(x) if type(x) is Difference else x
     return x.astype(np.float32) if on_host(x) else x.float()
 
 

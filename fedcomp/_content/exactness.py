@@ -15,8 +15,8 @@ _FIRST_LINES = 8
 
 def is_discrete(x: Array) -> bool:
     """Whether a float tensor holds two values, or whole numbers give or take averaging."""
-    flat = tensors.widen(x).reshape(-1)
-    return has_two_values(flat) or backend.cpu().all_whole(flat, averaging_error(flat.dtype))
+    flat, kernels = tensors.widen(x).reshape(-1), backend.cpu()
+    return kernels.has_two_values(flat) or kernels.all_whole(flat, averaging_error(flat.dtype))
 
 
 def has_two_values(x: Array) -> bool:
@@ -54,7 +54,7 @@ def _is_symmetric(x: Array) -> bool:
 
 def _is_distribution(x: Array) -> bool:
     """Whether it holds probabilities that add up to 1 as a whole."""
-    if x.reshape(-1)[:FIRST_FEW].min() < 0 or x.min() < 0:
+    if np.count_nonzero(x.reshape(-1)[:FIRST_FEW] < 0) or x.min() < 0:
         return False
     return bool(abs(tensors.widen(x).sum(dtype=float) - 1) <= _tolerance(x.dtype))
 

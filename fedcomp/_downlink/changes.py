@@ -52,7 +52,7 @@ class Full:
         return [_FULL, self.lattice.field, self.bounds, self.data]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class LatticeDelta:
     """Coded differences from the integers held, after rescaling those to this lattice."""
 

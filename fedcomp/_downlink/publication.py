@@ -77,17 +77,15 @@ class Publication:
         )
 
         def shortest(name: str) -> list[Change]:
-            tensor, found, is_plain = version[name], [], False
+            tensor, found = version[name], []
             if behind is not None:
                 changes = changes_along(name, revisions[1:])
                 found.append(self._shortest(tensor, changes))
-                is_plain = behind <= 1 and all(
-                    isinstance(change, LatticeDelta) and change.stays for change in changes
-                )
-            # A stale client never pays more than a new one. One plain delta is always less.
-            if behind is None or (inventory.checkpoint and not is_plain):
-                recalled = self._from_checkpoint(name, tensor, inventory.checkpoint)
-                found.append(self._shortest(tensor, recalled))
+                # A stale client never pays more than a new one. One plain delta is always less.
+                if not inventory.checkpoint or (behind <= 1 and all(map(_is_plain, changes))):
+                    return found[0]
+            recalled = self._from_checkpoint(name, tensor, inventory.checkpoint)
+            found.append(self._shortest(tensor, recalled))
             return min(found, key=lambda route: sum(map(cost, route)))
 
         names, firsts = list(version), dict[int, int]()
@@ -115,7 +113,7 @@ class Publication:
     def _shortest(self, tensor: LatticeTensor, changes: list[Change | None]) -> list[Change]:
         usable = [change for change in changes if change]
         if len(usable) == len(changes):
-            merged = merge(usable, tensor.tensor_spec)
+            merged = merge(usable, tensor.tensor_spec) if len(usable) > 1 else usable
             spent = sum(map(cost, merged))
             # Coding a whole tensor just to compare is slow, and it takes 2 bits a non-zero.
             if 4 * spent <= tensor.non_zeros or spent <= cost(self._full(tensor)):
@@ -126,3 +124,7 @@ class Publication:
         if tensor.digest not in self.coded_whole:
             self.coded_whole[tensor.digest] = Full.of(tensor)
         return self.coded_whole[tensor.digest]
+
+
+def _is_plain(change: Change | None) -> bool:
+    return isinstance(change, LatticeDelta) and change.stays

@@ -209,10 +209,10 @@ def read_lattice(field: object, tensor_spec: TensorSpec) -> Lattice:
     if not isinstance(field, list):
         number = expect_int(field, -_COARSEST_UNSIGNED_SHIFT, 0x7F7F, "the lattice")
         return Uniform(number) if number > 0 else _Unsigned(-number)
-    if field[:1] == [_SCALED]:
+    if (kind := field[0] if field else None) == _SCALED:
         _, code, *scales = expect_list(field, 4, "the lattice")
         return Uniform(code, read_scales(scales, tensor_spec.shape), field)
-    if field[:1] == [_CELLS]:
+    if kind == _CELLS:
         _, code, has_zeros, coded = expect_list(field, 4, "the lattice")
         found = None if coded is None else read_scales(coded, tensor_spec.shape)
         return Cells(code, found, has_zeros=expect(has_zeros, bool, "its zeros"), field=field)

@@ -1,19 +1,17 @@
 """A published tensor is integers on a lattice, so that differences between versions are exact."""
 
-import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
 
-from fedcomp._arrays import backend, tensors
-from fedcomp._arrays.tensors import Array, TensorSpec
+from fedcomp._arrays import backend
+from fedcomp._arrays.tensors import FLOAT32, Array, TensorSpec
 from fedcomp._compressors.base import RAW, exactly
 from fedcomp._wire.bounds import read_bounds
 from fedcomp._wire.envelope import fingerprint, packed_length
-from fedcomp._wire.fields import expect
+from fedcomp._wire.fields import expect, little_endian
 from fedcomp._wire.frames import read_planes, write_planes
 from fedcomp._wire.integers import add_into, contexts_pay, write_dense, write_matrix
 from fedcomp._wire.layout import Layout
@@ -22,7 +20,6 @@ from fedcomp_kernels.operands import Centres
 from .lattices import EXACT, Cells, Lattice, Stepped
 
 
-@dataclass(frozen=True, eq=False)
 class LatticeTensor:
     """One tensor as every client holds it.
 
@@ -35,29 +32,36 @@ class LatticeTensor:
         The field of the range to which the values are clipped, if there is one.
     """
 
-    tensor_spec: TensorSpec
-    lattice: Lattice
-    integers: Array
-    bounds: bytes | None = None
+    __slots__ = "_centres", "_digest", "_non_zeros", "bounds", "integers", "lattice", "tensor_spec"
 
-    def __post_init__(self) -> None:
-        if self.lattice != EXACT and self.integers.dtype != np.int8:
-            low, high = int(self.integers.min(initial=0)), int(self.integers.max(initial=0))
-            narrow = self.integers.astype(np.min_scalar_type(min(low, -1 - high)), copy=False)
-            object.__setattr__(self, "integers", narrow)
+    def __init__(
+        self,
+        tensor_spec: TensorSpec,
+        lattice: Lattice,
+        integers: Array,
+        bounds: bytes | None = None,
+    ) -> None:
+        if integers.itemsize > 1 and lattice is not EXACT:
+            low, high = int(integers.min(initial=0)), int(integers.max(initial=0))
+            integers = integers.astype(np.min_scalar_type(min(low, -1 - high)), copy=False)
+        self.tensor_spec, self.lattice = tensor_spec, lattice
+        self.integers, self.bounds = integers, bounds
+        # These are worked out when they are first needed.
+        self._centres: Centres | None = None
+        self._digest, self._non_zeros = b"", -1
 
     @classmethod
     def nearest(cls, x: Array, lattice: Lattice, bounds: bytes | None = None) -> "LatticeTensor":
         return cls(TensorSpec.of(x), lattice, lattice.integers(x), bounds)
 
-    @functools.cached_property
+    @property
     def range(self) -> tuple[float, float] | None:
         return read_bounds(self.bounds, self.tensor_spec.dtype)
 
     def values(self) -> Array:
         dtype, shape = self.tensor_spec
-        if self.centres is not None:
-            return backend.cpu().materialize(self.centres).reshape(shape)
+        if (centres := self.centres) is not None:
+            return backend.cpu().materialize(centres).reshape(shape)
         return self.lattice.values(self.integers, dtype, self.range).reshape(shape)
 
     def sample(self, stride: int) -> Array:
@@ -72,12 +76,13 @@ class LatticeTensor:
             return backend.cpu().materialize(self.centres, slice(None, None, stride))
         return self.lattice.values(self.integers[::stride], self.tensor_spec.dtype, self.range)
 
-    @functools.cached_property
+    @property
     def centres(self) -> Centres | None:
         """Its values as an operand that kernels expand as they read it, if they can be one."""
-        if isinstance(self.lattice, Cells) and self.tensor_spec.dtype == tensors.FLOAT32:
-            return self.lattice.centres(self.integers, self.range)
-        return None
+        lattice = self.lattice
+        if self._centres is None and type(lattice) is Cells and self.tensor_spec[0] == FLOAT32:
+            self._centres = lattice.centres(self.integers, self.range)
+        return self._centres
 
     def moved(
         self, lattice: Lattice, bounds: bytes | None, add: Callable[[Array], bool]
@@ -86,7 +91,7 @@ class LatticeTensor:
 
         That says whether the sums fit their type. Most fit the narrow one, which saves passes.
         """
-        if lattice != self.lattice or lattice == EXACT or not add(integers := self.integers.copy()):
+        if lattice is EXACT or lattice != self.lattice or not add(integers := self.integers.copy()):
             add(integers := self.predict(lattice))
         return LatticeTensor(self.tensor_spec, lattice, integers, bounds)
 
@@ -118,15 +123,21 @@ class LatticeTensor:
             return cls.nearest(read_planes(parts[0], tensor_spec), EXACT)
         return cls.nearest(RAW.decode_parts(parts, tensor_spec), EXACT)
 
-    @functools.cached_property
+    @property
     def non_zeros(self) -> int:
-        return int(np.count_nonzero(self.integers))
+        if self._non_zeros < 0:
+            self._non_zeros = int(np.count_nonzero(self.integers))
+        return self._non_zeros
 
-    @functools.cached_property
+    @property
     def digest(self) -> bytes:
-        little = self.integers.astype(self.integers.dtype.newbyteorder("<"), copy=False)
-        content = xxhash.xxh3_64_digest(little.data)
-        return fingerprint(self.tensor_spec.write(), self.lattice.field, self.bounds, content)
+        if not self._digest:
+            x = self.integers
+            content = xxhash.xxh3_64_digest((x if x.itemsize == 1 else little_endian(x)).data)
+            self._digest = fingerprint(
+                self.tensor_spec.write(), self.lattice.field, self.bounds, content
+            )
+        return self._digest
 
 
 Version: TypeAlias = Mapping[str, LatticeTensor]
@@ -134,7 +145,7 @@ Version: TypeAlias = Mapping[str, LatticeTensor]
 
 def digest_of(version: Version) -> bytes:
     """A version is named by its content, so no restart or other run can confuse two."""
-    return fingerprint(*([name, held.digest] for name, held in version.items()))
+    return fingerprint(*[(name, held.digest) for name, held in version.items()])
 
 
 def layout_of(version: Version) -> Layout:

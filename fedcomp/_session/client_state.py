@@ -1,6 +1,7 @@
 """What a client remembers between messages, and how that is written."""
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -68,7 +69,7 @@ class Memory:
     version: Version = field(default_factory=dict)
     residuals: dict[int | None, Residuals] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def digest(self) -> bytes | None:
         return digest_of(self.version) if self.version else None
 

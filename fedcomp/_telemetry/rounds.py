@@ -15,7 +15,7 @@ from fedcomp._lattice.tensor import LatticeTensor
 from fedcomp._uplink.reader import Field
 
 _MOST_ROWS = 200_000
-_GAP_SAMPLE = 2**12
+_GAP_SAMPLE = 2**10
 
 
 @dataclass(slots=True)

@@ -36,7 +36,9 @@ def differences(
             bases[name] = tensors.widen(tensors.cast(held.values(), dtype)).reshape(-1)
         else:
             bases[name] = held.centres
-    updates = {name: _minus(reply[name], x) for name, x in batches.place(bases, reply).items()}
+    updates: dict[str, Tensor] = {
+        name: _minus(reply[name], x) for name, x in batches.place(bases, reply).items()
+    }
     doubles = {}
     for name, x in batches.fetch(on_host).items():
         if tensors.can_round(x):

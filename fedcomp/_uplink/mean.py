@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedcomp._arrays import backend, tensors
+from fedcomp._arrays import backend
 from fedcomp._arrays.tensors import Array
 
 from .fields import Change
@@ -43,11 +43,12 @@ class RunningMean:
 
     def add(self, name: str, change: Change | None, reply: "Summand") -> None:
         """Add to a float32 tensor's sum. A ``change`` of None leaves it as it was."""
-        found = self._sums.setdefault(name, _Sum())
+        found = self._sums.get(name) or self._sums.setdefault(name, _Sum())
         found.weights[reply] = reply.weight
         if change:
             low, high = change.within or (-math.inf, math.inf)
-            found.total = np.zeros_like(change.update) if found.total is None else found.total
+            if found.total is None:
+                found.total = np.zeros(len(change.update), np.float32)
             backend.cpu().add_weighted(found.total, change.update, reply.weight)
             if reply.weight:
                 found.low, found.high = min(found.low, low), max(found.high, high)
@@ -61,13 +62,10 @@ class RunningMean:
             return None
         if found.total is None:
             return exact
-        with np.errstate(over="ignore", invalid="ignore"):
-            update = np.divide(found.total, np.float32(weight), out=found.total)
-        if not math.isfinite(tensors.peak(update)):
-            return None
         if found.has_unchanged:
             found.low, found.high = min(found.low, exact.min()), max(found.high, exact.max())
-        return Change(update, (found.low, found.high)).onto(exact).reshape(exact.shape)
+        arguments = found.total, weight, exact.reshape(-1), found.low, found.high
+        return found.total.reshape(exact.shape) if backend.cpu().add_mean(*arguments) else None
 
 
 @dataclass(frozen=True, eq=False)

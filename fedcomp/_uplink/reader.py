@@ -35,6 +35,10 @@ class Field(NamedTuple):
     noise: float = 0
 
 
+_AS_SENT = Field(None, Base.SERVER, [])
+_TREATMENTS, _BASES = tuple(Treatment), tuple(Base)
+
+
 class Upload:
     """A received record, whose structure has been checked. Tensors are decoded on demand.
 
@@ -61,7 +65,7 @@ class Upload:
                 if isinstance(item, list):
                     field = self._parse(names[i], item)
                     if field.treatment is Treatment.LOSSY:
-                        field = field._replace(noise=noise_of(next(noises, 0)))
+                        field = Field(*field[:3], noise_of(next(noises, 0)))
                 else:
                     field = self._tied(names[i], names[expect_int(item, 0, i - 1, "its tie")])
             self.fields[names[i]] = field
@@ -146,10 +150,11 @@ class Upload:
             if tensor_spec.nbytes - known > MOST_EXPANSION * packed_length(item):
                 raise PayloadError(f"it would expand more than {MOST_EXPANSION} times")
             item = item[:-1]  # Its padding.
-        field = Field(None, Base.SERVER, [])
+        field = _AS_SENT
         if item:
-            treatment = Treatment(expect_int(item[0], 0, max(Treatment), "the treatment"))
-            field = Field(treatment, Base(expect_int(item[1], 0, max(Base), "the base")), item[2:])
+            treatment = _TREATMENTS[expect_int(item[0], 0, len(_TREATMENTS) - 1, "the treatment")]
+            base = _BASES[expect_int(item[1], 0, len(_BASES) - 1, "the base")]
+            field = Field(treatment, base, item[2:])
         self._check(name, field, has_base)
         return field
 

@@ -20,6 +20,9 @@ from .fields import Base
 from .mean import Summand
 from .reader import Upload
 
+# A tensor of up to this many bytes stays decoded, since its packed form saves little memory.
+_KEPT_BYTES = 2**12
+
 
 class LazyTensor(NamedTuple):
     """A tensor that has been checked, and is decoded afresh whenever it is read.
@@ -46,7 +49,11 @@ def checked_update(
             if field.base is Base.SERVER and plans[name].upload_reason is not Reason.REQUESTED:
                 upload.fields[name] = field._replace(treatment=None)
 
+    kept: dict[str, Array] = {}
+
     def decode(name: str) -> Array:
+        if name in kept:
+            return kept[name].copy()
         return upload.decode(name, plans[name].owed if name in plans else None)
 
     def examine(name: str) -> bool:
@@ -56,7 +63,10 @@ def checked_update(
             if not change or change.positions is None:
                 summand.mean.add(name, change, summand)
                 return True
-        if _has_nan(decode(name)) and not _has_nan(server.get(name)):
+        values = decode(name)
+        if values.nbytes <= _KEPT_BYTES:
+            kept[name] = values
+        if _has_nan(values) and not _has_nan(server.get(name)):
             log.warn(f"node {node} returned NaN in tensor {name!r:.200}")
         return False
 

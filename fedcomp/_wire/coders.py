@@ -1,7 +1,7 @@
 """The table of entropy coders. A coded segment's first byte says which one wrote it."""
 
 import functools
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from .fields import PayloadError
 
@@ -43,7 +43,7 @@ def _coder_marked(mark: bytes) -> Coder:
         ricecoder.SHORT_MARK: ricecoder,
     }
     if mark < _FIRST_MARK:
-        return rangecoder
+        return cast(Coder, rangecoder)
     if mark not in marked:
         raise PayloadError(f"the coder with the mark {mark.hex()} is unknown: upgrade fedcomp here")
     return marked[mark]

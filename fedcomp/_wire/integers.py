@@ -72,7 +72,7 @@ def write_for_many_readers(
     """
     ricecoder = loaded().ricecoder
 
-    def write(at: Array, found: Array) -> bytes:
+    def write(at: Array, found: Array) -> Any:
         if len(at) < WORTH_RICE or np.count_nonzero(abs(found) > ricecoder.LARGEST):
             return write_segment(at, found)
         if is_tried:

@@ -78,7 +78,7 @@ def larger_magnitude(best: Any, value: Any) -> Any:
     return max(best, np.int32(np.float32(value).view(np.int32) & np.int32(0x7FFFFFFF)))
 
 
-def readable(array: NDArray[Any], dtype: type[_Scalar] | None = None) -> NDArray[_Scalar]:
+def readable(array: NDArray[Any], dtype: type[np.generic] | None = None) -> NDArray[Any]:
     """Return the array if it is aligned, contiguous and of any type given, or else a copy."""
     found = np.asarray(array, dtype, "C")
     return found if found.flags.aligned else found.copy()

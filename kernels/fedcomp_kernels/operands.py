@@ -123,13 +123,13 @@ class ContentSums(NamedTuple):
 class FloatingGrid(NamedTuple):
     """Floats without the last ``shift`` bits of their patterns, counted from ``floor``.
 
-    Beyond the value ``knee``, whose shortened pattern is ``count``, they lie ``step`` apart.
+    Beyond the value ``knee``, whose shortened pattern is ``knee_count``, they lie ``step`` apart.
     """
 
     shift: int
     floor: int
     knee: float = math.inf
-    count: int = 2**63 - 1
+    knee_count: int = 2**63 - 1
     step: float = 1.0
 
 

@@ -54,7 +54,7 @@ def rounded_to(x: Floats, half: np.dtype[Any] | None) -> Floats:
 
 
 def _centres(x: Centres, part: Any) -> Floats:
-    integers, (bottom, top, low, high) = x.integers[part], np.float32(x.ends)
+    integers, (bottom, top, low, high) = x.integers[part], np.array(x.ends, np.float32)
     cells = integers.astype(np.float32) - ((integers > 0) & x.has_zeros)
     with np.errstate(over="ignore", invalid="ignore"):
         values = (cells + np.float32(0.5)) * np.float32(x.step)
@@ -63,7 +63,7 @@ def _centres(x: Centres, part: Any) -> Floats:
             rows, columns = np.divmod(np.arange(len(x))[part], len(x.scales[1]))
             values = values * x.scales[0][rows] * x.scales[1][columns]
     values = np.where(values <= bottom, low, values)
-    return np.where(values >= top, high, values)
+    return np.asarray(np.where(values >= top, high, values), np.float32)
 
 
 def magnitude_stats(x: Any) -> MagnitudeStats:

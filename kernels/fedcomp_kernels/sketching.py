@@ -25,15 +25,15 @@ def sums_of(reply: NDArray[Any], update: NDArray[Any], width: int) -> ReplySums:
     matrix, low, high = sizes.reshape(-1, width), float(reply.min()), float(reply.max())
     masses = np.concatenate([matrix.sum(1), matrix.sum(0)])
     energies = np.concatenate([np.square(matrix, out=matrix).sum(1), matrix.sum(0)])
+    is_still, is_zero = update == 0, reply == 0
     return ReplySums(
         max(-low, high),
         low,
         high,
         float(reply.var(dtype=float)) * len(reply),
-        *(
-            int(np.count_nonzero(x))
-            for x in (update == 0, reply == 0, (update == 0) & (reply == 0))
-        ),
+        int(is_still.sum()),
+        int(is_zero.sum()),
+        int((is_still & is_zero).sum()),
         float(masses[-width:].sum()),
         float(energies[-width:].sum()),
         np.stack([masses, energies]),

@@ -229,6 +229,7 @@ _binary([operator.truediv], _arithmetic("div"))  # Of floats.
 _binary([operator.and_], _arithmetic("and_"))
 _binary([operator.xor], _arithmetic("xor"))
 _binary([operator.lshift], _arithmetic("shl"))
+_binary([operator.rshift], _arithmetic("lshr"))  # With zeros from the left.
 _binary([min], _choice("<"))
 _binary([max], _choice(">"))
 _binary([operator.eq], _comparison("=="), is_test=True)

@@ -28,6 +28,7 @@ def _measure(x: np.typing.NDArray[np.float32]) -> None:
     cpu.change_sums(x, x)
     cpu.regress([x, x, x], None)
     cpu.add_weighted(x.copy(), x, 1)
+    cpu.add_mean(x.copy(), 1, x, -1, 1)
     grid = FloatingGrid(1, 0)
     for y in x, x.astype(np.float64):
         cpu.all_near(y, y, 1.0)

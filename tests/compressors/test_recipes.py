@@ -93,6 +93,8 @@ def test_size_follows_the_formula(spec):
     bits = BITS[spec](x, compressor.decompress(compressed)) if callable(BITS[spec]) else BITS[spec]
     if spec in ("auto", "entropy", "lowrank", "topk", "feedback") or spec.endswith("_scale"):
         assert compressed.nbytes == pytest.approx(bits / 8, rel=0.04)
+    elif spec == "sketch":  # It aims at the entropy, which Rice codes exceed by a little.
+        assert compressed.nbytes == pytest.approx(bits / 8, rel=0.02)
     else:
         assert 0 <= compressed.nbytes - bits / 8 <= 14
     header = len(fedcomp.encode({"0": x}, spec, seed=0)) - compressed.nbytes

@@ -150,20 +150,25 @@ def test_a_missing_or_damaged_file_is_mended_in_the_exchange(folder, harm):
 
 
 @pytest.mark.recovers
-def test_a_failed_write_costs_only_a_whole_download(folder, monkeypatch, caplog):
+@pytest.mark.parametrize("fits_the_context", [False, True])
+def test_a_failed_write_costs_at_most_a_whole_download(
+    folder, monkeypatch, caplog, fits_the_context
+):
     def full(*_):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(spill.os, "replace", full)
+    monkeypatch.setattr(storage, "_MOST_WITHOUT_A_DISK", 10**6 if fits_the_context else 10_000)
     first, second = downloads(Lab().grid(), 2)
-    assert second > 0.7 * first
-    assert "FEDCOMP_STATE_DIR" in caplog.text
+    assert second < 0.2 * first if fits_the_context else second > 0.7 * first
+    assert ("FEDCOMP_STATE_DIR" in caplog.text) != fits_the_context
     assert not list(folder.iterdir())
 
 
 def test_only_our_own_stale_files_are_swept(folder):
     folder.mkdir()
-    names = [f"{'a' * 32}.state", f"{'a' * 32}.x1.part", "notes.state", f"{'b' * 32}.state"]
+    old, new = spill.Token.new(), spill.Token.new()
+    names = [f"{old}.state", f"{old}.x1.part", "notes.state", f"{new}.state"]
     for name in names:
         (folder / name).touch()
     for name in names[:3]:

@@ -51,7 +51,7 @@ def test_such_a_federation_never_imports_flower():
     assert "flwr" not in loaded
 
 
-@pytest.mark.parametrize("mark", [b"\xc3", b"\xff"])
+@pytest.mark.parametrize("mark", [b"\xc4", b"\xff"])
 def test_an_unknown_coder_is_not_read_as_another(mark):
     data = seal(Kind.TENSORS, [["entropy"], [["x", 0, [99], [1, 0x3F80, mark + bytes(9)]]]])
     with pytest.raises(fedcomp.PayloadError, match=f"mark {mark.hex()} is unknown: upgrade"):

@@ -16,7 +16,17 @@ from numpy import int32, int64, uint8, uint32, uint64
 from numpy.typing import NDArray
 
 from fedcomp_kernels.jit import compiled, inlined, readable
-from fedcomp_kernels.vectors import LANES, convert, load, load_word, mask_bits, store, store_word
+from fedcomp_kernels.vectors import (
+    LANES,
+    convert,
+    full,
+    load,
+    load_word,
+    mask_bits,
+    store,
+    store_word,
+)
+from fedcomp_kernels.vectors import total as lanes_total
 
 # No stream of the range coder starts with these bytes. The second is for a short header.
 MARK, SHORT_MARK = b"\xc2", b"\xc3"
@@ -27,10 +37,9 @@ _HEADERS = {MARK: struct.Struct("<c5I"), SHORT_MARK: struct.Struct("<c5H")}
 BLOCK, WIDEST = 128, 15
 
 # For each byte, where its ones are, and how many.
-_ONES = np.zeros((256, LANES), np.int8)
-_ONES[:, :8] = np.argsort(np.arange(256)[:, None] >> np.arange(8) & 1 ^ 1, kind="stable")
-_ONES = _ONES.reshape(-1)
-_COUNTS = np.bitwise_count(np.arange(256, dtype=uint8))
+_BITS = np.arange(256)[:, None] >> np.arange(LANES) & 1
+_ONES = np.argsort(1 - _BITS, kind="stable").astype(np.int8).reshape(-1)
+_COUNTS = _BITS.sum(axis=1).astype(uint8)
 _PADDING = 8  # So that a whole word can be read from a stream's last byte.
 
 
@@ -39,7 +48,7 @@ def encode(positions: NDArray[Any], values: NDArray[Any]) -> bytes:
     if len(values) != len(positions):
         raise ValueError(f"{len(positions)} positions came with {len(values)} values")
     body, *numbers = _encode(readable(positions, int32), readable(values, int32))
-    return write_header(len(positions), *numbers) + body.data
+    return b"".join([write_header(len(positions), *numbers), body.data])
 
 
 def write_header(*numbers: int) -> bytes:
@@ -97,6 +106,11 @@ def _encode(positions: Any, values: Any) -> tuple[Any, int, int, int, int]:
 
 
 @inlined
+def _lowest(bits: Any) -> Any:
+    return int64(trailing_zeros(bits))
+
+
+@inlined
 def _to_lists(
     positions: Any, values: Any, gaps: Any, places: Any, excesses: Any, signs: Any
 ) -> int:
@@ -112,7 +126,7 @@ def _to_lists(
         store_word(signs, start // 8, mask_bits(run <= -1))
         found = mask_bits(run > 1) | mask_bits(run <= -2)
         while found:
-            place, found = start + int64(trailing_zeros(found)), found & found - uint64(1)
+            place, found = start + _lowest(found), found & found - uint64(1)
             places[large], excesses[large] = place - previous - 1, abs(values[place]) - 2
             large, previous = large + 1, place
     return large
@@ -120,17 +134,22 @@ def _to_lists(
 
 @inlined
 def _total(numbers: Any, shift: Any) -> Any:
-    total = uint32(0)
-    for i in range(len(numbers)):
-        total = uint32(total + uint32(numbers[i] >> uint32(shift)))
-    return int64(total)
+    sums = full(uint32(0))
+    for i in range(0, len(numbers), LANES):
+        sums += load(numbers, i, len(numbers) - i) >> shift
+    return int64(lanes_total(sums))
+
+
+@inlined
+def _leading_zeros(number: Any) -> Any:
+    return int64(leading_zeros(number | uint64(1)))
 
 
 @inlined
 def _best_width(run: Any) -> Any:
     """Return a block's width, and the sum of its quotients."""
     mean = uint64(_total(run, 0) // len(run))
-    width = min(max(62 - int64(leading_zeros(mean | uint64(1))), 0), WIDEST)
+    width = min(max(62 - _leading_zeros(mean), 0), WIDEST)
     total = _total(run, width)
     while width < WIDEST and len(run) < total:
         wider = _total(run, width + 1)
@@ -171,13 +190,18 @@ def _write_quotients(numbers: Any, widths: Any, flags: Any, out: Any) -> None:
 @inlined
 def _write_remainders(numbers: Any, widths: Any, out: Any) -> Any:
     """Return their bytes. A word is stored after every three, full or not."""
-    byte, pending, held = 0, uint64(0), uint64(0)
+    byte, pending, held = int64(0), uint64(0), uint64(0)
     for block in range(len(widths)):
         run, width = numbers[block * BLOCK : (block + 1) * BLOCK], uint64(widths[block])
         mask = (uint64(1) << width) - uint64(1)
         for i in range(0, len(run) if width else 0, 3):
-            for k in range(i, min(i + 3, len(run))):
-                pending, held = pending | (uint64(run[uint64(k)]) & mask) << held, held + width
+            left, at = uint64(min(len(run) - i, 3)), uint64(i)
+            three = uint64(run[at]) & mask
+            if left > uint64(1):
+                three |= (uint64(run[at + uint64(1)]) & mask) << width
+            if left > uint64(2):
+                three |= (uint64(run[at + uint64(2)]) & mask) << width + width
+            pending, held = pending | three << held, held + left * width
             store_word(out, byte, pending)
             byte, pending = byte + int64(held >> uint64(3)), pending >> (held & ~uint64(7))
             held &= uint64(7)
@@ -213,9 +237,11 @@ def _read(data: Any, start: Any, length: Any, count: Any, sums: Any) -> Any:
         width = int64(_bits_at(data, 8 * start + 4 * block) & uint64(15))
         if bit + width * len(run) > 8 * end:
             return -1, 0
-        for i in range(len(run)):
-            quotient, previous = run[i] - previous - 1, run[i] + 0
-            position += (quotient << width | int64(_bits_at(data, bit)) & (1 << width) - 1) + 1
+        mask, origin = (1 << width) - 1, previous + 1
+        previous, rest = run[len(run) - 1] + 0, position
+        for i in range(len(run)):  # The quotients up to here add up to the zeros since the origin.
+            rest += (int64(_bits_at(data, bit)) & mask) + 1
+            position = ((run[i] - origin - i) << width) + rest
             run[i], bit = position, bit + width
     return (bit + 7) // 8 if found == count else -1, position
 

@@ -34,12 +34,13 @@ from .relations import all_near, all_whole, common_total, has_two_values
 from .response import errors_and_move, regress, relative_error
 from .scaling import scale_lines, take_outliers
 from .sums import change_sums, reply_sums
-from .updates import add_weighted, add_within
+from .updates import add_mean, add_weighted, add_within
 from .whitening import line_codes, restore_lines
 
 # NumPy's partition is already vectorised, so `largest` is the reference's.
 __all__ = [
     "add_at",
+    "add_mean",
     "add_multiples_at",
     "add_weighted",
     "add_within",

@@ -91,7 +91,7 @@ def _magnitudes_below(x: Any, factors: Any) -> tuple[int, float, tuple[int, int]
         sizes = abs(convert(load(x, i, len(x) - i), float64))
         mass, squares = mass + sizes, squares + sizes * sizes
         counts = where(sizes > 0, counts + 1, counts)
-    count = int64(total(counts))
+    count = int(total(counts))
     typical = math.sqrt(total(squares) / max(count, 1))
     for i in range(0, len(x), LANES):
         sizes = abs(convert(load(x, i, len(x) - i), float64))

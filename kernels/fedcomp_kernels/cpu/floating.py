@@ -12,7 +12,7 @@ from fedcomp_kernels.operands import FloatingGrid
 
 def floating_integers(x: NDArray[Any], grid: FloatingGrid) -> NDArray[np.int64]:
     values, integers = readable(x), np.empty(len(x), int64)
-    numbers = grid.shift, grid.floor, grid.count, 2 ** (8 * x.itemsize - 1) - 1
+    numbers = grid.shift, grid.floor, grid.knee_count, 2 ** (8 * x.itemsize - 1) - 1
     reals = np.array([grid.knee, grid.step, 2.0**60], x.dtype)
     _integers(values, values.view(f"i{x.itemsize}"), numbers, reals, integers)
     return integers
@@ -24,7 +24,7 @@ def floating_values(
     """Values stop at the largest that is finite."""
     values, kind = np.empty(len(integers), dtype), f"i{dtype.itemsize}"
     reals = np.array([grid.knee, grid.step, np.finfo(dtype).max], dtype)
-    numbers = grid.shift, grid.floor, grid.count, int(reals.view(kind)[2])
+    numbers = grid.shift, grid.floor, grid.knee_count, int(reals.view(kind)[2])
     _values(readable(integers, int64), numbers, reals, values, values.view(kind))
     return values
 

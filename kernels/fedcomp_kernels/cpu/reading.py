@@ -30,8 +30,8 @@ def materialize(x: Any, part: Any = slice(None)) -> Floats:
     if x.scales and not (isinstance(part, slice) and part == slice(None)):
         return reference.materialize(x, part)
     integers = readable(x.integers[part])
-    scales = [readable(y, float32) for y in x.scales] if x.scales else _NO_BASE[:1] * 2
-    _centres(integers, _rule(x), *scales, values := np.empty(len(integers), float32))
+    rows, columns = (readable(y, float32) for y in x.scales) if x.scales else _NO_BASE[:1] * 2
+    _centres(integers, _rule(x), rows, columns, values := np.empty(len(integers), float32))
     return values
 
 

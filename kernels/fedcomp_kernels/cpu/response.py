@@ -78,7 +78,7 @@ def _wide(x: Any, at: Any) -> Any:
 
 @inlined
 def _store_narrowed(row: Any, at: Any, values: Any) -> None:
-    store(row, at, len(row) - at, convert(min(max(values, -_LARGEST), _LARGEST), float32))
+    store(row, at, len(row) - at, min(max(convert(values, float32), -_LARGEST), _LARGEST))
 
 
 @compiled
@@ -94,6 +94,7 @@ def _relative_error(x: Any, estimate: Any) -> float:
 @compiled
 def _errors_and_move(old: Any, sent: Any, new: Any, steps: Any, unit: float, rows: Any) -> None:
     nearest, errors, moves, scale = rows[0], rows[1], rows[2], 1 / unit
+    inverse = 1 / steps[0]
     for i in range(0, len(old), LANES):
         start = _wide(old, i)
         error = (_wide(sent, i) - start) * scale
@@ -101,7 +102,8 @@ def _errors_and_move(old: Any, sent: Any, new: Any, steps: Any, unit: float, row
         _store_narrowed(moves, i, (_wide(new, i) - start) * scale)
         if steps[0]:
             step = full(steps[0]) if len(steps) == 1 else _wide(steps, i)
-            error = where(start != 0, ((floor(start / step) + 0.5) * step - start) * scale, 0)
+            cells = floor(start * inverse if len(steps) == 1 else start / step)
+            error = where(start != 0, ((cells + 0.5) * step - start) * scale, 0)
         _store_narrowed(nearest, i, error)
 
 

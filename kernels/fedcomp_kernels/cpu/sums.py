@@ -39,7 +39,7 @@ def reply_sums(operands: Sequence[Any], widths: Sequence[int]) -> list[ReplySums
     found = []
     for x, width in zip(operands, widths, strict=True):
         lines = np.empty((2, -(-len(x) // width) + width))
-        found.append(ReplySums(*_reply_sums(*terms(x), width, lines), lines))
+        found.append(ReplySums._make([*_reply_sums(*terms(x), width, lines), lines]))
     return found
 
 

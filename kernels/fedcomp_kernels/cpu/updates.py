@@ -24,7 +24,27 @@ def add_weighted(total: Floats, update: Floats, weight: float) -> None:
     """Add a multiple of an update to ``total``, in place."""
     if len(total) != len(update):
         raise ValueError(f"{len(update)} values cannot be added to {len(total)}")
-    _add_weighted(writable(total), readable(update, float32), float32(weight))
+    _add_weighted(writable(total), readable(update, float32), float(weight))
+
+
+def add_mean(total: Floats, weight: float, x: Floats, low: float, high: float) -> bool:
+    """As :func:`add_within`, for the update ``total / weight``, and with the result in its place.
+
+    Return whether that update was finite.
+    """
+    if len(total) != len(x):
+        raise ValueError(f"{len(total)} values cannot be added to {len(x)}")
+    return _add_mean(writable(total), float(weight), readable(x, float32), float(low), float(high))
+
+
+@compiled
+def _add_mean(total: Any, weight: float, x: Any, low: float, high: float) -> bool:
+    is_finite, bottom, top = True, float32(low), float32(high)
+    for i in range(len(x)):
+        update = total[i] / float32(weight)
+        is_finite &= abs(update) < np.inf
+        total[i] = min(max(x[i] + update, bottom), top) if update else x[i]
+    return is_finite
 
 
 @compiled
@@ -34,6 +54,6 @@ def _add_within(x: Any, update: Any, low: Any, high: Any, values: Any) -> None:
 
 
 @compiled
-def _add_weighted(total: Any, update: Any, weight: Any) -> None:
+def _add_weighted(total: Any, update: Any, weight: float) -> None:
     for i in range(len(total)):
-        total[i] += weight * update[i]
+        total[i] += float32(weight) * update[i]

@@ -63,6 +63,13 @@ def _with_line(sums: Any, energy: float, code: Any) -> Any:
 
 
 @inlined
+def _octaves(energy: float) -> float:
+    """Return those of the energy's root, as the middle of their quarter. An exponent has that."""
+    square = min(max(energy, 2.0**-200), 2.0**200) ** 2
+    return float((float64(square).view(int64) >> 52) - 1022.5) / 4
+
+
+@inlined
 def _median(x: Any) -> float:
     """Return the middle one of the values, which are reordered. The partition has no branches."""
     low, high, turn = 0, len(x), 0
@@ -100,7 +107,7 @@ def _choose_axis(energies: Any, codes: Any, size: int, noise: float, rule: Any) 
     for i in range(len(energies)):
         if energies[i] > 0:
             energy = energies[i] / median
-            octaves = np.log2(energy) / 2
+            octaves = _octaves(energy)
             ideal = np.rint(2 * octaves - min(max(octaves, -2 * near), 2 * near))
             every_code[i] = min(max(ideal, -_LARGEST_CODE), _LARGEST_CODE)
             codes[i] = every_code[i] if abs(octaves) > far else 0

@@ -161,7 +161,7 @@ def gather(operands: Sequence[Any], runs: Sequence[NDArray[np.int64] | None]) ->
         return materialize_all(operands)
 
     def gather_batch(batch: Batch) -> list[torch.Tensor]:
-        numbers = [
+        numbers: list[Any] = [
             np.arange(-(-length // RUN)) if runs[i] is None else runs[i]
             for i, length in zip(batch.members, batch.lengths.tolist(), strict=True)
         ]

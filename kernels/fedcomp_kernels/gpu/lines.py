@@ -81,7 +81,9 @@ class _Lines:
         counts, starts, lines = totals[:, 2:].astype(int).tolist(), self._starts, lines.T.copy()
         sums = (np.add.reduceat(lines, starts[:-1], axis=1).T / 2).tolist()  # Each is there twice.
         for i, own in enumerate(np.split(lines, starts[1:-1], axis=1)):
-            yield ReplySums(peaks[i], -lows[i], highs[i], spreads[i], *counts[i], *sums[i], own)
+            yield ReplySums._make(
+                [peaks[i], -lows[i], highs[i], spreads[i], *counts[i], *sums[i], own]
+            )
 
 
 def scale_lines(

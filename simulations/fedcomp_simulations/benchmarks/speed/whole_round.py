@@ -32,6 +32,9 @@ UPLINK_BITS, _DOWNLINK_BITS = 0.54, 0.43
 _WARM_UP, _STEADY = 4, 3
 # From this many values, a plain round is long and steady enough to be timed once.
 _LARGE = 2**28
+# A machine's speed drifts. So for a model whose runs take seconds, the two take turns, and the pair
+# with the median ratio is shown.
+_PAIRS, _FEW, _MANY = 5, 2**20, 2**25
 
 Around: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -52,8 +55,15 @@ class Round(NamedTuple):
 
 def report(title: str, shapes: Shapes, clients: int, device: str = "cpu") -> Iterator[str]:
     app = SyntheticClient(shapes, device)
-    ours = steady_round(app, clients, compressed=True, around=app.counting_waits)
-    plain = steady_round(app, clients, compressed=False)
+    pairs = [
+        (
+            steady_round(app, clients, compressed=True, around=app.counting_waits),
+            steady_round(app, clients, compressed=False),
+        )
+        for _ in range(_PAIRS if _FEW <= app.size < _MANY else 1)
+    ]
+    pairs.sort(key=lambda pair: pair[0].seconds(clients) / pair[1].seconds(clients))
+    ours, plain = pairs[len(pairs) // 2]
     yield (
         f"A round of {title}: {app.size:,} values in {len(shapes)} tensors, {clients} clients, "
         f"on {device} with {parallel.threads()} host threads, without training"
