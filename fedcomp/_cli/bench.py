@@ -9,7 +9,7 @@ from fedcomp_kernels import parallel
 
 from .errors import UsageError, positive
 
-_PARTS = "model", "adapters", "shared", "round", "client", "cpu", "server", "gpu"
+_PARTS = "model", "adapters", "shared", "start", "round", "client", "cpu", "server", "gpu"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=_PARTS,
         action="append",
         help="run this part: a round of a small language model, or of its adapters; that model's "
-        "clients sharing a GPU; a round of a synthetic model on one core, or with a GPU client; "
-        "the CPU's kernels; the server's memory; the GPU's kernels. May be repeated",
+        "clients sharing a GPU; their clients as new processes; a round of a synthetic model on "
+        "one core, or with a GPU client; the CPU's kernels; the server's memory; the GPU's "
+        "kernels. May be repeated",
     )
     add("--round-values", type=positive, default=10**7, metavar="N", help="default: 10 million")
     add("--cpu-values", type=positive, default=2**24, metavar="N", help="default: 2^24")
@@ -49,16 +50,25 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _report(part: str, arguments: argparse.Namespace) -> Iterator[str]:
-    from fedcomp_simulations.benchmarks.speed import on_cpu, on_server, shapes, whole_round
+    from fedcomp_simulations.benchmarks.speed import (
+        new_process,
+        on_cpu,
+        on_server,
+        shapes,
+        whole_round,
+    )
 
+    device = "cpu" if why_no_gpu() else "cuda"
     if part == "model":
-        device = "cpu" if why_no_gpu() else "cuda"
         yield from whole_round.report("SmolLM2-135M", shapes.language_model(), 4, device)
     elif part == "adapters":
         with parallel.one_thread():
             yield from whole_round.report("LoRA adapters", shapes.adapters(), 2)
         if not why_no_gpu():
             yield from whole_round.report("LoRA adapters", shapes.adapters(), 2, "cuda")
+    elif part == "start":
+        yield from new_process.report("SmolLM2-135M", shapes.language_model(), device)
+        yield from new_process.report("LoRA adapters", shapes.adapters(), device)
     elif part == "round":
         with parallel.one_thread():
             yield from whole_round.report("Llama's layers", shapes.llama(arguments.round_values), 8)

@@ -1,8 +1,6 @@
-"""One CPU core: the kernels, the public functions, and a client's start."""
+"""One CPU core: the kernels and the public functions."""
 
 import platform
-import statistics
-import subprocess
 import sys
 import time
 import tracemalloc
@@ -21,17 +19,6 @@ from .checks import row
 
 # Each with the squared error that it should give on a standard normal.
 _SPECS = {"quantize(bits=4)": 0.0276, "entropy(bits=0.25)": 17.5}
-
-_FRESH_CLIENT = """
-import time
-start = time.perf_counter()
-import flwr.app, flwr.clientapp
-middle = time.perf_counter()
-from fedcomp import compression_mod, decode, encode
-import numpy
-decode(encode({"x": numpy.arange(999, dtype="float32")}, "entropy"))
-print(middle - start, time.perf_counter() - middle)
-"""
 
 
 def report(count: int) -> Iterator[str]:
@@ -52,10 +39,6 @@ def report(count: int) -> Iterator[str]:
             )
         for spec in _SPECS:
             yield from _public(spec, x)
-    yield "A fresh client process"
-    runs = [subprocess.check_output([sys.executable, "-c", _FRESH_CLIENT]) for _ in range(6)]
-    flower, added = (statistics.median(float(run.split()[i]) for run in runs[1:]) for i in (0, 1))
-    yield row("fedcomp's start, over Flower's import", f"{added:.2f} s", f"{added / flower:.2f}x")
 
 
 def _public(spec: str, x: Array) -> Iterator[str]:

@@ -126,17 +126,27 @@ def steady_round(
     if client.size >= _LARGE and not compressed:
         warm_up, steady = 0, 1
     count = warm_up + steady
-    first = client.restart()
+    last = federate(grid, client.restart(), count, end_round, compressed=compressed)
+    checks.require(client.has_learnt(last, count), "the whole round")
+    return Round(*map(statistics.median, zip(*rounds[-steady:], strict=True)))
+
+
+def federate(
+    grid: Federation,
+    first: ArrayRecord,
+    rounds: int,
+    end_round: Callable[[int, ArrayRecord], None] | None = None,
+    *,
+    compressed: bool,
+) -> ArrayRecord:
+    """Run FedAvg quietly, and return the last model."""
     logging.disable(logging.WARNING)
     try:
         inner = FedAvg(fraction_evaluate=0, min_train_nodes=1, min_available_nodes=1)
-        result = (_AtFixedRates(inner) if compressed else inner).start(
-            grid, first, count, evaluate_fn=end_round
-        )
+        strategy = _AtFixedRates(inner) if compressed else inner
+        return strategy.start(grid, first, rounds, evaluate_fn=end_round).arrays
     finally:
         logging.disable(logging.NOTSET)
-    checks.require(client.has_learnt(result.arrays, count), "the whole round")
-    return Round(*map(statistics.median, zip(*rounds[-steady:], strict=True)))
 
 
 @dataclass(frozen=True)
