@@ -11,8 +11,8 @@ from fedcomp._wire.layout import Layout
 from .changes import Change, cost, merge
 
 _BOOKKEEPING = 200  # Bytes that Python spends on one tensor of one remembered version.
-# The changes of this many versions are also kept summed, and those of this many such spans, and so
-# on. The work for a stale client then grows only as the logarithm of its age.
+# Once a stale client has needed them, the changes of this many versions are kept summed, and those
+# of this many such spans, and so on. The work for the next grows only as the logarithm of its age.
 _SPAN = 8
 
 
@@ -39,7 +39,7 @@ class History:
     def __init__(self) -> None:
         self._first = self._count = self.nbytes = 0
         self._revisions: dict[int, Revision] = {}
-        # By the version that they start from, and then by the one that they lead to.
+        # By the version that they start from, and then by their length.
         self._spans: dict[int, dict[int, Revision]] = defaultdict(dict)
         self._numbers: dict[bytes, int] = {}
 
@@ -51,11 +51,6 @@ class History:
         number, self._count = self._count, self._count + 1
         self._revisions[number], self._numbers[revision.digest] = revision, number
         self.nbytes += revision.nbytes
-        length = _SPAN
-        while number % length == 0 and (start := number - length) >= self._first:
-            self._spans[start][number] = span = _joined(self.path(start, number)[1:])
-            self.nbytes += span.nbytes
-            length *= _SPAN
         while self.nbytes > budget and self._first < number - 1:
             self._forget_first()
         return number
@@ -71,10 +66,23 @@ class History:
         """Return a remembered version, and then the fewest revisions that lead to a later one."""
         found = [self._revisions[start]]
         while start < end:
-            spans = {start + 1: self._revisions[start + 1], **self._spans.get(start, {})}
-            start = max(number for number in spans if number <= end)
-            found.append(spans[start])
+            length = 1
+            while start % (_SPAN * length) == 0 and start + _SPAN * length <= end:
+                length *= _SPAN
+            found.append(self._span(start, length))
+            start += length
         return found
+
+    def _span(self, start: int, length: int) -> Revision:
+        if length == 1:
+            return self._revisions[start + 1]
+        if length not in (spans := self._spans[start]):
+            part = length // _SPAN
+            spans[length] = _joined(
+                [self._span(i, part) for i in range(start, start + length, part)]
+            )
+            self.nbytes += spans[length].nbytes
+        return spans[length]
 
     def _forget_first(self) -> None:
         """The first version that is kept is only ever a base, so it needs no changes."""

@@ -39,7 +39,9 @@ def aggregate(
     arrays, metrics = strategy.aggregate_train(server_round, stand_ins)
     if is_plain_mean and arrays is not None:
         (names,) = contents[0].array_records.values()
-        arrays = ArrayRecord({n: means[n] if n in means else arrays[n] for n in names})
+        others, arrays = arrays, ArrayRecord()
+        for name in names:  # The constructor would build each Array again.
+            arrays[name] = means[name] if name in means else others[name]
     return arrays, metrics
 
 

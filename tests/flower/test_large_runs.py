@@ -53,15 +53,18 @@ def test_summing_replies_on_arrival_gives_flowers_own_mean(kind, monkeypatch):
 
 
 def test_a_stale_client_is_served_from_a_few_summed_spans(monkeypatch):
-    lab, model = Lab(nodes=2), {"w": normal(60, 60, scale=0.1)}
-    grid = lab.grid()
+    lab, model = Lab(nodes=3), {"w": normal(60, 60, scale=0.1)}
+    grid, added = lab.grid(), count_calls(monkeypatch, changes, "add_into")
     for step in range(103):
-        model = exchange(grid, model, [0, 1] if step == 2 else [0])[0]
+        model = exchange(grid, model, {1: [0, 1], 2: [0, 2]}.get(step, [0]))[0]
     exchange(grid, model, [0])
-    added = count_calls(monkeypatch, changes, "add_into")
+    assert not added, "no client has needed a span yet"
     exchange(grid, model, [1])
+    added.clear()
+    exchange(grid, model, [2])
     assert 0 < len(added) < 30
-    assert_same_model(lab.seen[1][-1], lab.seen[0][-1])
+    for stale in 1, 2:
+        assert_same_model(lab.seen[stale][-1], lab.seen[0][-1])
 
 
 def test_a_part_past_msgpacks_limit_is_refused_by_name():
