@@ -187,6 +187,8 @@ class CpuBackend(Backend, Protocol):
 
 
 class GpuBackend(Backend, Protocol):
+    def probe(self, device: Any, /) -> None: ...
+
     def add_rice(self, targets: Sequence[Any], streams: Sequence[bytes], /) -> list[bool]: ...
 
     def wave_size(self, device: Any, /) -> int: ...
@@ -211,17 +213,14 @@ def gpu() -> GpuBackend:
 
 @functools.cache
 def gpu_works(device: Any) -> bool:
-    """Whether Triton is new enough, and can compile and run a kernel on a torch device."""
+    """Whether Triton is new enough, and its kernels give right answers on a torch device."""
     try:
         version = importlib.import_module("triton").__version__
         if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
             raise ImportError(
                 f"Triton {version} is too old, and torch 2.10 or later has a newer one"
             )
-        torch = importlib.import_module("torch")
-        probe = torch.tensor([1, -2], dtype=torch.float32, device=device)
-        if gpu().magnitude_stats_all([probe]) != [(2, 3)]:
-            raise RuntimeError("a kernel gave a wrong answer")
+        gpu().probe(device)
     except Exception as error:
         _say_that_it_runs_on_the_host(f"{type(error).__name__}: {error}".splitlines()[0])
         return False

@@ -184,8 +184,10 @@ def seeds():
         yield bytes([kind]) + msgpack.packb(body)
     integers = np.rint(normal(120, scale=3)).astype(np.int32)
     at = np.flatnonzero(integers)
-    sparse = (coder.encode(at, integers[at]) for coder in (tablecoder, ricecoder))
-    for coded in *sparse, matrixcoder.encode(integers, 12):
+    short = ricecoder.encode(at, integers[at])
+    start, *numbers = ricecoder.read_header(short, len(integers))
+    long = ricecoder.MARK + np.array(numbers, "<u4").tobytes() + short[start:]
+    for coded in tablecoder.encode(at, integers[at]), short, long, matrixcoder.encode(integers, 12):
         yield b"\0" + msgpack.packb([["entropy"], [["w", 0, [120], [1, 0x3F80, coded]]]])
     yield from (b"\4" + spec.encode() for spec in SPECS)
 

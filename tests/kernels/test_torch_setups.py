@@ -13,7 +13,7 @@ from fedcomp_kernels import gpu
 from helpers import normal
 
 
-def cannot_compile(operands):
+def cannot_compile(device):
     raise RuntimeError("Failed to find C compiler\nand more")
 
 
@@ -21,19 +21,39 @@ def cannot_compile(operands):
     ("owner", "name", "value", "cause"),
     [
         (triton, "__version__", "3.4.0+git", "Triton 3.4.0+git is too old"),
-        (gpu, "magnitude_stats_all", cannot_compile, "Failed to find C compiler"),
-        (gpu, "magnitude_stats_all", lambda _: [(0, 0)], "a wrong answer"),
+        (gpu, "probe", cannot_compile, "Failed to find C compiler"),
     ],
 )
 def test_a_triton_that_does_not_work_gets_one_warning(
     owner, name, value, cause, device, monkeypatch, caplog
 ):
-    works = backend.gpu_works.__wrapped__
-    assert works(device)
     monkeypatch.setattr(owner, name, value)
-    assert not works(device)
-    assert not works(device)
+    assert not backend.gpu_works.__wrapped__(device)
+    assert not backend.gpu_works.__wrapped__(device)
     assert caplog.text.count(cause) == 1
+
+
+def test_right_kernels_are_used(device):
+    assert backend.gpu_works.__wrapped__(device)
+
+
+@pytest.mark.parametrize(
+    ("module", "kernel"),
+    [("batch", "_write_out"), ("lines", "_reply_sums"), ("folding", "_fold"), ("rice", "_pack")],
+)
+def test_a_kernel_that_skips_part_of_its_work_is_not_used(
+    module, kernel, device, monkeypatch, caplog
+):
+    owner, launch = getattr(gpu, module), gpu.common.launch
+
+    def one_short(function, programs, *arguments, **constants):
+        launch(function, programs - (function is getattr(owner, kernel)), *arguments, **constants)
+
+    monkeypatch.setattr(owner, "launch", one_short)
+    monkeypatch.setattr(torch, "empty", torch.zeros)  # Freed memory may hold the right answer.
+    backend._say_that_it_runs_on_the_host.cache_clear()
+    assert not backend.gpu_works.__wrapped__(device)
+    assert "gave a wrong answer" in caplog.text
 
 
 @pytest.mark.parametrize("default", [torch.float64, torch.float16, torch.bfloat16])

@@ -13,6 +13,7 @@ from .lines import reply_sums, scale_lines
 from .rice import rice_encode
 from .rice_reader import add_rice
 from .selection import largest
+from .self_test import probe
 from .sparse import find_zeros, round_segments, round_sparse, take_outliers
 from .transfer import fetch, place
 
@@ -27,6 +28,7 @@ __all__ = [
     "magnitude_stats_all",
     "pack_bits",
     "place",
+    "probe",
     "quantize_all",
     "quantize_pack",
     "reply_sums",

@@ -80,8 +80,8 @@ def report(title: str, shapes: Shapes, clients: int, device: str = "cpu") -> Ite
         yield row(label, f"{before:.3f} s", f"{after:.3f} s", f"{before / after:.2f}x")
     for label, sizes in ("up", (plain[4], ours[4])), ("down", (plain[5], ours[5])):
         yield row(f"bits a value, {label}", *(f"{8 * size / app.size:.2f}" for size in sizes))
-    if app.waits:
-        yield row("waits for the device in one message, at most", "", str(max(app.waits)))
+    if steady := app.waits[-_STEADY * clients :]:
+        yield row("waits for the device in one message, at most", "", str(max(steady)))
     yield f"  {_verdict(plain, ours)}"
 
 
