@@ -6,6 +6,7 @@ import numpy as np
 from numpy import float32
 from numpy.typing import NDArray
 
+from fedcomp_kernels import parallel
 from fedcomp_kernels.jit import compiled, readable, writable
 from fedcomp_kernels.reference import Floats
 
@@ -24,7 +25,8 @@ def add_weighted(total: Floats, update: Floats, weight: float) -> None:
     """Add a multiple of an update to ``total``, in place."""
     if len(total) != len(update):
         raise ValueError(f"{len(update)} values cannot be added to {len(total)}")
-    _add_weighted(writable(total), readable(update, float32), float(weight))
+    total, update = writable(total), readable(update, float32)
+    parallel.in_pieces(lambda at: _add_weighted(total[at], update[at], float(weight)), len(total))
 
 
 def add_mean(total: Floats, weight: float, x: Floats, low: float, high: float) -> bool:
@@ -34,7 +36,9 @@ def add_mean(total: Floats, weight: float, x: Floats, low: float, high: float) -
     """
     if len(total) != len(x):
         raise ValueError(f"{len(total)} values cannot be added to {len(x)}")
-    return _add_mean(writable(total), float(weight), readable(x, float32), float(low), float(high))
+    total, x, numbers = writable(total), readable(x, float32), map(float, (weight, low, high))
+    weight, low, high = numbers
+    return all(parallel.in_pieces(lambda at: _add_mean(total[at], weight, x[at], low, high), len(x)))
 
 
 @compiled

@@ -1,5 +1,6 @@
 """Copies between host and device. Many tensors share one transfer, and one wait."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -35,8 +36,10 @@ def to_device(x: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 def fetch(tensors: Sequence[torch.Tensor]) -> list[NDArray[np.uint8]]:
-    """Return the bytes of each contiguous tensor."""
-    found = [np.empty(x.nbytes, np.uint8) for x in tensors]
+    """Return the bytes of each contiguous tensor. They share one buffer, which has huge pages."""
+    starts = _aligned_starts([x.nbytes for x in tensors])
+    joined = np.empty(starts[-1], np.uint8)
+    found = [joined[start : start + x.nbytes] for x, start in zip(tensors, starts, strict=False)]
     kinds = defaultdict(list)
     for x, target in zip(tensors, found, strict=True):
         kinds[x.device, x.dtype].append((x.reshape(-1), target))
@@ -54,8 +57,8 @@ def fetch(tensors: Sequence[torch.Tensor]) -> list[NDArray[np.uint8]]:
 def place(arrays: Sequence[NDArray[Any]], device: Any) -> list[torch.Tensor]:
     """Copy flat arrays of types that torch knows to a device. The results share one buffer."""
     sources = [np.ascontiguousarray(x).view(np.uint8) for x in arrays]
-    sizes = [len(x) + -len(x) % _ALIGNMENT for x in sources]
-    joined, done = torch.empty(sum(sizes), dtype=torch.uint8, device=device), 0
+    starts = _aligned_starts([len(x) for x in sources])
+    joined, done = torch.empty(starts[-1], dtype=torch.uint8, device=device), 0
     for parts in _pieces([len(x) for x in sources], _ALIGNMENT):
         length = parts[-1][2].stop
         piece = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=joined.is_cuda)
@@ -64,11 +67,15 @@ def place(arrays: Sequence[NDArray[Any]], device: Any) -> list[torch.Tensor]:
         joined[done : done + length].copy_(piece, non_blocking=True)
         done += length + -length % _ALIGNMENT
     views = {x.dtype: joined.view(getattr(torch, x.dtype.name)) for x in _one_of_each(arrays)}
-    starts = np.cumsum([0, *sizes]).tolist()
     return [
         views[x.dtype].narrow(0, start // x.itemsize, len(x))
         for x, start in zip(arrays, starts, strict=False)
     ]
+
+
+def _aligned_starts(sizes: Sequence[int]) -> list[int]:
+    """Return where runs of so many bytes start, and where the last one ends."""
+    return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
 
 
 def _one_of_each(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
