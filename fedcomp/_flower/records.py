@@ -31,6 +31,7 @@ from fedcomp._wire.labels import (
     own_spec,
     own_values,
 )
+from fedcomp_kernels import parallel
 
 from .lazy import NUMPY, LazyArray
 
@@ -219,8 +220,12 @@ def to_array(x: tensors.Array) -> Array:
     file = io.BytesIO(bytes(len(header) + x.nbytes))  # It gives up its bytes without copying them.
     file.write(header)
     with file.getbuffer() as buffer:
-        np.frombuffer(buffer, np.uint8, offset=len(header))[:] = tensors.patterns(x).view(np.uint8)
+        _copy(flat := tensors.patterns(x), np.frombuffer(buffer, flat.dtype, offset=len(header)))
     return Array(tensors.dtype_name(x.dtype), x.shape, NUMPY, file.getvalue())
+
+
+def _copy(source: tensors.Array, target: tensors.Array) -> None:
+    parallel.in_pieces(lambda at: np.copyto(target[at], source[at]), len(source))
 
 
 def to_record(arrays: Mapping[str, tensors.Array]) -> ArrayRecord:

@@ -240,7 +240,7 @@ def _read(data: Any, start: Any, length: Any, count: Any, sums: Any) -> Any:
         mask, origin = (1 << width) - 1, previous + 1
         previous, rest = run[len(run) - 1] + 0, position
         for i in range(len(run)):  # The quotients up to here add up to the zeros since the origin.
-            rest += (int64(_bits_at(data, bit)) & mask) + 1
+            rest += int(int64(_bits_at(data, bit)) & mask) + 1
             position = ((run[i] - origin - i) << width) + rest
             run[i], bit = position, bit + width
     return (bit + 7) // 8 if found == count else -1, position

@@ -6,6 +6,7 @@ import numpy as np
 from numpy import float32, int32, int64, uint64
 from numpy.typing import NDArray
 
+from fedcomp_kernels import parallel
 from fedcomp_kernels.jit import compiled, inlined, readable, writable
 from fedcomp_kernels.reference import Floats
 
@@ -66,12 +67,18 @@ def cell_moves(
     """
     if len(x) != len(held):
         raise ValueError(f"{len(x)} values cannot be compared with {len(held)} integers")
-    # Pages that are never written take no memory.
-    positions, changes = np.empty(len(x) + 64, int32), np.empty(len(x) + 64, int32)
-    inputs = readable(x, float32), readable(held)
+    x, held = readable(x, float32), readable(held)
     limits = float32(1 / 2 + lag), int32(ends[0]), int32(ends[1])
-    count = _cell_moves(*inputs, float32(step), has_zeros, limits, positions, changes)
-    return positions[:count], changes[:count]
+
+    def find(at: slice) -> NDArray[np.int32]:
+        # Pages that are never written take no memory.
+        lists = np.empty((2, len(part := x[at]) + 64), int32)
+        count = _cell_moves(part, held[at], at.start, float32(step), has_zeros, limits, lists)
+        return lists[:, :count]
+
+    found = parallel.in_pieces(find, len(x))
+    both = np.concatenate(found, axis=1) if len(found) > 1 else found[0]
+    return both[0], both[1]
 
 
 @compiled
@@ -134,9 +141,9 @@ def _cell_ends(low: float, high: float, step: float, has_zeros: bool) -> Any:
 
 @compiled
 def _cell_moves(
-    x: Any, held: Any, step: Any, has_zeros: bool, limits: Any, positions: Any, changes: Any
+    x: Any, held: Any, first: int, step: Any, has_zeros: bool, limits: Any, lists: Any
 ) -> int:
-    block, count = np.empty(BLOCK, int32), uint64(0)
+    block, count, positions, changes = np.empty(BLOCK, int32), uint64(0), lists[0], lists[1]
     reach, bottom, top = limits
     for start in range(0, len(x), BLOCK):
         values, old = x[start : start + BLOCK], held[start : start + BLOCK]
@@ -146,5 +153,5 @@ def _cell_moves(
             is_near = abs(values[i] / step - _centre(old[i], has_zeros)) < reach
             may_stay = keeps_sign & is_near & (bottom < new) & (new < top)
             block[i] = int32(0) if may_stay else int32(new - int32(old[i]))
-        count = append_beyond(0, block, len(values), start, positions, changes, count)
+        count = append_beyond(0, block, len(values), first + start, positions, changes, count)
     return int(count)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import float32, float64, int32, int64
 
+from fedcomp_kernels import parallel
 from fedcomp_kernels.jit import compiled, inlined, readable
 from fedcomp_kernels.operands import ReplySums
 from fedcomp_kernels.reference import Floats
@@ -47,7 +48,10 @@ def change_sums(x: Floats, before: Floats) -> tuple[float, float]:
     """Return the sums of the magnitudes and of the squares of a difference."""
     if len(x) != len(before):
         raise ValueError(f"tensors of {len(x)} and {len(before)} values have no difference")
-    return _change_sums(readable(x, float32), readable(before, float32))
+    x, before = readable(x, float32), readable(before, float32)
+    found = parallel.in_pieces(lambda at: _change_sums(x[at], before[at]), len(x))
+    mass, energy = map(sum, zip(*found, strict=True))
+    return mass, energy
 
 
 @inlined

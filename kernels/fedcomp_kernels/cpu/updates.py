@@ -36,9 +36,12 @@ def add_mean(total: Floats, weight: float, x: Floats, low: float, high: float) -
     """
     if len(total) != len(x):
         raise ValueError(f"{len(total)} values cannot be added to {len(x)}")
-    total, x, numbers = writable(total), readable(x, float32), map(float, (weight, low, high))
-    weight, low, high = numbers
-    return all(parallel.in_pieces(lambda at: _add_mean(total[at], weight, x[at], low, high), len(x)))
+    total, x = writable(total), readable(x, float32)
+
+    def add(at: slice) -> bool:
+        return _add_mean(total[at], float(weight), x[at], float(low), float(high))
+
+    return all(parallel.in_pieces(add, len(x)))
 
 
 @compiled

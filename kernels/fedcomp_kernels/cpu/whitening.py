@@ -11,6 +11,7 @@ import numpy as np
 from numpy import float32, float64, int32, int64
 from numpy.typing import NDArray
 
+from fedcomp_kernels import parallel
 from fedcomp_kernels.jit import compiled, inlined, readable, writable
 from fedcomp_kernels.operands import LineCodes, WhiteningRule
 from fedcomp_kernels.reference import Floats
@@ -41,9 +42,14 @@ def restore_lines(
     lists = readable(where, int32), readable(codes, int64), readable(still, int32)
     if rows * width < len(x) or len(where) != len(codes):
         raise ValueError(f"{rows} rows of {width} do not hold {len(x)} values, or the codes")
-    if (peak := _restore_lines(writable(x), rows, width, *lists, float(offset))) < 0:
+
+    def restore(at: slice) -> float:
+        return _restore_lines(writable(x[at]), at.start, rows, width, *lists, float(offset))
+
+    peaks = parallel.in_pieces(restore, len(x), width)
+    if peaks[0] < 0:
         raise ValueError(f"a scale's code is beyond {_LARGEST_CODE}, or its line does not exist")
-    return peak
+    return max(peaks, key=lambda peak: (math.isnan(peak), peak))
 
 
 @inlined
@@ -138,9 +144,9 @@ def _line_codes(energies: Any, rows: int, size: int, noise: float, rule: Any) ->
 
 @compiled
 def _restore_lines(
-    x: Any, rows: int, width: int, where: Any, codes: Any, still: Any, offset: float
+    x: Any, first: int, rows: int, width: int, where: Any, codes: Any, still: Any, offset: float
 ) -> float:
-    """Return -1 if a list is wrong."""
+    """``x`` is the tensor from the value ``first`` on. Return -1 if a list is wrong."""
     scales, peak = np.ones(rows + width, float32), full(int32(0))
     for i in range(len(where)):
         if not (0 <= where[i] < len(scales) and -_LARGEST_CODE <= codes[i] <= _LARGEST_CODE):
@@ -151,7 +157,7 @@ def _restore_lines(
             return -1
         scales[line] = 0
     for row in range(-(-len(x) // width)):
-        start, factor = row * width, scales[row]
+        start, factor = row * width, scales[first // width + row]
         length = min(width, len(x) - start)
         for i in range(0, length, LANES):
             count = length - i

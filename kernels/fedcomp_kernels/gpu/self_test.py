@@ -45,7 +45,7 @@ def _answers(device: Any) -> Iterator[tuple[str, Any, Any]]:
     yield "magnitude_stats", magnitude_stats_all([values])[0], (abs(x).max(), abs(x).sum())
     yield "find_zeros", find_zeros([there])[0], sketching.find_zeros(here)
     pairs = zip(*reply_sums([there], [_WIDTH]), sketching.reply_sums(here, _WIDTH), strict=True)
-    yield from (("reply_sums", *pair) for pair in pairs)
+    yield from (("reply_sums", found, expected) for found, expected in pairs)
 
     rows, columns = (1 + rng.random(count, np.float32) for count in (_HEIGHT, _WIDTH))
     (ours,), theirs = (

@@ -32,7 +32,10 @@ def download(*tensors: torch.Tensor) -> list[NDArray[Any]]:
 def to_device(x: NDArray[Any], device: torch.device) -> torch.Tensor:
     """Copy a small array without waiting for the kernels that are queued."""
     source = torch.from_numpy(x)
-    return (source.pin_memory() if device.type == "cuda" else source).to(device, non_blocking=True)
+    if device.type == "cuda":  # Torch's own copy would leave a thread spinning on every core.
+        source = torch.empty_like(source, pin_memory=True)
+        np.asarray(source)[...] = x
+    return source.to(device, non_blocking=True)
 
 
 def fetch(tensors: Sequence[torch.Tensor]) -> list[NDArray[np.uint8]]:
