@@ -8,18 +8,18 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy import float32, float64, int32, int64
+from numpy import float32, float64, int32, int64, uint64
 from numpy.typing import NDArray
 
 from fedcomp_kernels import parallel
-from fedcomp_kernels.jit import compiled, inlined, readable, writable
+from fedcomp_kernels.jit import compiled, inlined, readable, summing, writable
 from fedcomp_kernels.operands import LineCodes, WhiteningRule
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import LANES, full, largest, load, store, view
 
 _LARGEST_CODE = 60
+_ENOUGH_LINES = 128  # For a median. It only says which lines need no code.
 _CODES = np.arange(-_LARGEST_CODE, _LARGEST_CODE + 1)
-_SQUARES = np.ldexp(1.0, _CODES)
 _SCALES = np.ldexp(np.where(_CODES & 1, math.sqrt(2), 1).astype(float32), _CODES >> 1)
 
 
@@ -62,10 +62,20 @@ def _bits_for(noise: float, rates: Any) -> float:
 
 
 @inlined
-def _with_line(sums: Any, energy: float, code: Any) -> Any:
-    """The sums are of the squared scale s, the energy e, e / s and s / e."""
-    scale, inverse = _SQUARES[_LARGEST_CODE + code], _SQUARES[_LARGEST_CODE - code]
-    return sums[0] + scale, sums[1] + energy, sums[2] + energy * inverse, sums[3] + scale / energy
+def _power_of_two(exponent: Any) -> float:
+    return float(int64(int64(exponent) + 1023 << 52).view(float64))
+
+
+@summing
+def _sums(energies: Any, median: float, codes: Any) -> Any:
+    """Over the lines that move: of the squared scale s, the energy e, e / s and s / e."""
+    scales = total = over = under = 0.0
+    for i in range(len(energies)):
+        energy, scale = energies[i] / median, _power_of_two(codes[i]) * (energies[i] > 0)
+        scales, total = scales + scale, total + energy
+        over += energy * _power_of_two(-codes[i])
+        under += scale / (energy if energies[i] > 0 else 1.0)
+    return scales, total, over, under
 
 
 @inlined
@@ -108,16 +118,14 @@ def _choose_axis(energies: Any, codes: Any, size: int, noise: float, rule: Any) 
         count += energy > 0
     if not count:
         return 1.0, 1.0
-    median, every_code = _median(moving[:count]), np.zeros(len(energies), int32)
-    few = every = (0.0, 0.0, 0.0, 0.0)
+    median = _median(moving[: count : count // _ENOUGH_LINES | 1])
+    every_code = np.empty(len(energies), int32)
     for i in range(len(energies)):
-        if energies[i] > 0:
-            energy = energies[i] / median
-            octaves = _octaves(energy)
-            ideal = np.rint(2 * octaves - min(max(octaves, -2 * near), 2 * near))
-            every_code[i] = min(max(ideal, -_LARGEST_CODE), _LARGEST_CODE)
-            codes[i] = every_code[i] if abs(octaves) > far else 0
-            few, every = _with_line(few, energy, codes[i]), _with_line(every, energy, every_code[i])
+        octaves = _octaves(energies[i] / median)
+        ideal = np.rint(2 * octaves - min(max(octaves, -2 * near), 2 * near))
+        code = int32(min(max(ideal, -_LARGEST_CODE), _LARGEST_CODE)) * (energies[i] > 0)
+        every_code[i], codes[i] = code, code * (abs(octaves) > far)
+    few, every = _sums(energies, median, codes), _sums(energies, median, every_code)
     saved = _bits_for(noise * count * few[1] / few[0] / few[2], rates)
     saved -= _bits_for(noise * count * every[1] / every[0] / every[2], rates)
     if size * saved > bits_of_a_code * count or few[2] * few[3] > drowned * count**2:
@@ -135,9 +143,10 @@ def _line_codes(energies: Any, rows: int, size: int, noise: float, rule: Any) ->
     where, still = np.empty(len(codes), int32), np.empty(len(codes), int32)
     coded, stills = 0, 0
     for i in range(len(codes)):
-        factors[i] = _SCALES[_LARGEST_CODE - codes[i]]
-        where[coded], still[stills], codes[coded] = i, i, codes[i]
-        coded, stills = coded + (codes[coded] != 0), stills + (energies[i] == 0)
+        code = codes[i]
+        factors[i] = _SCALES[uint64(_LARGEST_CODE - code)]
+        where[uint64(coded)], still[uint64(stills)], codes[uint64(coded)] = i, i, code
+        coded, stills = coded + (code != 0), stills + (energies[i] == 0)
     listed = where[:coded], codes[:coded], still[:stills]
     return *listed, factors, gain * across[0], moving * across[1]
 
