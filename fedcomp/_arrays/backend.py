@@ -22,6 +22,7 @@ from fedcomp_kernels.operands import (
     ReplySums,
     Scaled,
     Segment,
+    SketchParts,
     Sparse,
     WhiteningRule,
 )
@@ -127,6 +128,8 @@ class CpuBackend(Backend, Protocol):
     def restore_lines(
         self, x: Floats, rows: int, width: int, listed: tuple[NDArray[Any], ...], offset: float, /
     ) -> float: ...
+
+    def read_sketch(self, stream: bytes, parts: SketchParts, /) -> tuple[Floats, float] | None: ...
 
     def unfold(self, sums: Any, count: int, seed: int, gain: float = 1, /) -> Floats: ...
 

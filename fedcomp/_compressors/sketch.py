@@ -8,7 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -22,13 +22,12 @@ from fedcomp._wire import independent, integers
 from fedcomp._wire.fields import PayloadError, expect_int, expect_list
 from fedcomp._wire.integers import (
     add_into,
-    add_multiples,
     add_unless_wrapped,
     write_sparse,
 )
 from fedcomp._wire.steps import finest_step, nearest_code, step_code, step_value
 from fedcomp_kernels.folding import ROWS
-from fedcomp_kernels.operands import LineCodes, Scaled
+from fedcomp_kernels.operands import LineCodes, Scaled, SketchParts
 
 from .base import Compressor, Parts
 from .context import EncodeContext
@@ -47,6 +46,7 @@ _FRAMING = 20
 _SMALLEST_STEP = 2.0**-120
 # From this step on, in standard deviations, Rice codes are within 3% of the range coder's bytes.
 _RICE_STEP = 1.3
+_NO_OUTLIERS = np.zeros(0, np.int32), np.zeros(0, np.int64), 1.0
 
 
 class Source(NamedTuple):
@@ -134,17 +134,27 @@ class _Folding(Compressor):
         """Any ``offset`` is added to each value."""
         seed, columns, gain, scales, outliers, data = expect_list(parts, 6, "the parts")
         size = math.prod(shape)
-        count = ROWS * expect_int(
-            columns, -(-size // ROWS // MOST_FOLDS), size // ROWS + 1, "columns"
+        found = SketchParts(
+            size,
+            *lines.matrix_shape(shape),
+            expect_int(columns, -(-size // ROWS // MOST_FOLDS), size // ROWS + 1, "columns"),
+            expect_int(seed, 0, 2**32 - 1, "the seed"),
+            step_value(gain),
+            _read_outliers(outliers, size),
+            whitening.read(scales, shape),
+            offset,
         )
-        seed = expect_int(seed, 0, 2**32 - 1, "the seed")
-        values = backend.cpu().unfold(self._read(data, count), size, seed, step_value(gain))
-        if outliers is not None:
-            code, coded = expect_list(outliers, 2, "the outliers")
-            add_multiples(values, coded, step_value(code))
-        if not math.isfinite(whitening.restore(values, scales, shape, offset)):
+        values, peak = self._unfolded(data, found)
+        if not math.isfinite(peak):
             raise PayloadError("the values are not finite")
         return values.reshape(shape)
+
+    def _unfolded(self, data: object, parts: SketchParts) -> tuple[Array, float]:
+        """Return the flat values and their peak."""
+        kernels, sums = backend.cpu(), self._read(data, ROWS * parts.columns)
+        x = kernels.unfold(sums, parts.size, parts.seed, parts.gain)
+        kernels.add_multiples_at(x, *parts.outliers)
+        return x, kernels.restore_lines(x, parts.rows, parts.width, parts.lines, parts.offset)
 
     def decode_parts(self, parts: Parts, tensor_spec: TensorSpec) -> Array:
         if tensor_spec.dtype == FLOAT32:  # It needs no further check.
@@ -225,6 +235,11 @@ class Sketch(_Folding):
         random = iter(_round_at_random(kernels, [x for x in wave if not x.is_normal]))
         return [next(nearest if x.is_normal else random) for x in wave]
 
+    def _unfolded(self, data: object, parts: SketchParts) -> tuple[Array, float]:
+        is_usual = isinstance(data, bytes) and integers.is_rice(data)
+        found = backend.cpu().read_sketch(cast(bytes, data), parts) if is_usual else None
+        return found or super()._unfolded(data, parts)
+
     def _read(self, data: object, count: int) -> Array:
         if add_unless_wrapped(narrow := np.zeros(count, np.int8), data):
             return narrow
@@ -293,6 +308,13 @@ def _take_outliers(
         fields[i] = [code, write_sparse(*listed, wave[i].values.shape[0])]
         wave[i] = _Whitened(*wave[i][:-1], max(wave[i].energy - taken, 0))
     return fields
+
+
+def _read_outliers(field: object, size: int) -> tuple[Array, Array, float]:
+    if field is None:
+        return _NO_OUTLIERS
+    code, coded = expect_list(field, 2, "the outliers")
+    return *integers.read_sparse(coded, size), step_value(code)
 
 
 def _step(x: _Whitened) -> float:

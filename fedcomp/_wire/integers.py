@@ -73,7 +73,7 @@ def write_for_many_readers(
     ricecoder = loaded().ricecoder
 
     def write(at: Array, found: Array) -> Any:
-        if len(at) < WORTH_RICE or np.count_nonzero(abs(found) > ricecoder.LARGEST):
+        if len(at) < WORTH_RICE or not ricecoder.can_encode(found):
             return write_segment(at, found)
         if is_tried:
             return ricecoder.encode(at, found)

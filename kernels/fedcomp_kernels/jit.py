@@ -43,7 +43,20 @@ def compiled(function: _Function) -> _Function:
     Pass what it reads through :func:`readable`, and a caller's array that it changes through
     :func:`writable`.
     """
-    options = {"nopython": True, "nogil": True, "error_model": "numpy", "boundscheck": None}
+    return _dispatcher(function, nogil=True)
+
+
+def brief(function: _Function) -> _Function:
+    """As :func:`compiled`, for a loop that nearly always ends within some tens of microseconds.
+
+    It keeps the GIL. Handing that to a waiting thread can take longer, above all in a virtual
+    machine, and no thread runs Python meanwhile.
+    """
+    return _dispatcher(function, nogil=False)
+
+
+def _dispatcher(function: _Function, *, nogil: bool) -> _Function:
+    options = {"nopython": True, "nogil": nogil, "error_model": "numpy", "boundscheck": None}
     dispatcher = _Dispatcher(function, targetoptions=options)
     dispatcher._cache = LoopCache(function)  # noqa: SLF001
     return cast(_Function, dispatcher)

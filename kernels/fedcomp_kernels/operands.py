@@ -173,6 +173,30 @@ class LineCodes(NamedTuple):
     moving: float
 
 
+class SketchParts(NamedTuple):
+    """All that turns a sketch's sums back into ``size`` values, in ``rows`` of ``width``.
+
+    Attributes
+    ----------
+    columns, seed, gain
+        As for ``unfold``.
+    outliers
+        The positions, the integers and the step that are added to what that gives.
+    lines, offset
+        As for ``restore_lines``, which comes last.
+    """
+
+    size: int
+    rows: int
+    width: int
+    columns: int
+    seed: int
+    gain: float
+    outliers: tuple[NDArray[Any], NDArray[Any], float]
+    lines: tuple[NDArray[Any], ...]
+    offset: float
+
+
 class Scaled(NamedTuple):
     """A new flat float32 array, its largest magnitude, and the sum of its squares."""
 

@@ -17,15 +17,14 @@ _Result = TypeVar("_Result")
 _A_THREADS_START = 2**18
 # Work on fewer values than this is mostly Python's, and threads would only fight over its lock.
 _WORTH_A_THREAD = 2**16
-_PIECE = 2**21
+PIECE = 2**21
 _MOST_THREADS = 32
 
 
 class _Local(threading.local):
-    """In a pool: how many threads each value of its work is worth, and its caller's cores."""
+    """In a pool's thread: how many threads each value of the pool's work is worth."""
 
     threads_a_value: float | None = None
-    cores: list[int] | None = None
 
 
 _local = _Local()
@@ -37,7 +36,8 @@ def threads() -> int:
         return 1
     if (wanted := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(wanted):
         return int(wanted)
-    return min(len(_cores()), _MOST_THREADS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
 
 
 @contextlib.contextmanager
@@ -65,19 +65,21 @@ def each(
         count = min(count, len(items)) * (values >= _WORTH_A_THREAD * (tensors or len(items)))
     if count <= 1 or (count := min(count, _threads_for(values))) <= 1:
         return [function(item) for item in items]
-    results: list[_Result] = []
-    running: deque[Future[_Result]] = deque()
-    with _pool(count, _local.threads_a_value or 2 * threads() / values) as pool:
+    share = _local, "threads_a_value", _local.threads_a_value or 2 * threads() / values
+    with ThreadPoolExecutor(count, initializer=setattr, initargs=share) as pool:
+        if isinstance(items, Sized):
+            return _drawn_by_threads(pool, count, function, list(items))
+        results, running = list[_Result](), deque[Future[_Result]]()
         for item in items:
             running.append(pool.submit(function, item))
-            if len(running) > 4 * count and not isinstance(items, Sized):
+            if len(running) > 4 * count:
                 results.append(running.popleft().result())
-    return results + [future.result() for future in running]
+        return results + [future.result() for future in running]
 
 
 def in_pieces(function: Callable[[slice], _Result], size: int, width: int = 1) -> list[_Result]:
     """As :func:`each`, over the pieces of one flat tensor. They are whole rows of this width."""
-    if size <= (length := -(-_PIECE // width) * width):
+    if size <= (length := -(-PIECE // width) * width):
         return [function(slice(0, size))]
     return each(function, [slice(i, i + length) for i in range(0, size, length)], size)
 
@@ -87,24 +89,23 @@ def _threads_for(values: int) -> int:
     return threads() if share is None else min(int(share * values), threads())
 
 
-def _cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return _local.cores or sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
+def _drawn_by_threads(
+    pool: ThreadPoolExecutor, count: int, function: Callable[[_Item], _Result], items: list[_Item]
+) -> list[_Result]:
+    """Each thread takes the next item by itself. A future for each would wake threads in turn."""
+    waiting, results, errors = deque(enumerate(items)), {}, dict[int, Exception]()
 
+    def work() -> None:
+        with contextlib.suppress(IndexError):  # None is left.
+            while not errors:
+                i, item = waiting.popleft()
+                try:
+                    results[i] = function(item)
+                except Exception as error:
+                    errors[i] = error
 
-def _pool(count: int, threads_a_value: float) -> ThreadPoolExecutor:
-    """Each thread keeps to its own share of the cores.
-
-    They often sleep for a moment on the GIL, so a virtual machine's scheduler would otherwise take
-    them for light work, and crowd them onto one or two.
-    """
-    cores = _cores()
-    shares = [cores[i % len(cores) :: count] for i in range(count)]
-
-    def start() -> None:
-        _local.threads_a_value, _local.cores = threads_a_value, cores
-        with contextlib.suppress(AttributeError, OSError):  # Not every system lets it choose.
-            os.sched_setaffinity(0, shares.pop())
-
-    return ThreadPoolExecutor(count, initializer=start)
+    for future in [pool.submit(work) for _ in range(count)]:
+        future.result()
+    if errors:
+        raise errors[min(errors)]
+    return [results[i] for i in range(len(items))]

@@ -9,8 +9,9 @@ import numpy as np
 
 from . import cpu
 from .coders import bitstreams, matrixcoder, rangecoder, ricecoder, tablecoder
+from .copying import copy_all
 from .cpu.shuffle import shuffled
-from .operands import Centres, Difference, FloatingGrid, WhiteningRule
+from .operands import Centres, Difference, FloatingGrid, SketchParts, WhiteningRule
 
 _SIDE = 64
 
@@ -20,6 +21,7 @@ def warm() -> None:
     _measure(x)
     _round(x)
     _code(np.arange(len(x), dtype=np.int32))
+    copy_all([(x.copy().view(np.uint8), x.view(np.uint8))])
 
 
 def _measure(x: np.typing.NDArray[np.float32]) -> None:
@@ -72,10 +74,15 @@ def _code(positions: np.typing.NDArray[np.int32]) -> None:
     for values in np.ones(count, np.int32), np.ones(count, np.int64):
         for coder in rangecoder, tablecoder, ricecoder:
             coder.decode(coder.encode(positions, values), count)
+        ricecoder.can_encode(values)
         matrixcoder.decode(matrixcoder.encode(values, _SIDE), count)
         for kind in np.int8, np.int16, np.int32, np.int64:
             cpu.add_at(np.zeros(count, kind), positions, values)
         cpu.add_multiples_at(np.zeros(count, np.float32), positions, values, 1)
+    rangecoder.decode(rangecoder.encode(positions, positions + 1), count)  # A long stream.
+    outliers, lines = (positions[:0], positions[:0], 1), (positions[:0],) * 3
+    parts = SketchParts(count, _SIDE, _SIDE, _SIDE, 0, 1, outliers, lines, 0)
+    cpu.read_sketch(ricecoder.encode(positions, values), parts)
     ricecoder.locate(ricecoder.encode(positions, values), count)
     bitstreams.unpack(bitstreams.pack(positions, 16), 16, count)
     shuffled(np.arange(count), count, 0)

@@ -5,6 +5,9 @@ import pytest
 
 import fedcomp
 from fedcomp._compressors.parts import normal_rounding
+from fedcomp._compressors.sketch import Sketch
+from fedcomp_kernels import cpu
+from fedcomp_kernels.coders import rangecoder, ricecoder
 from helpers import normal, relative_error, round_trip
 
 SPECS = ["sketch(bits=2)", "sketch(bits=0.3)", "sketch(bits=0.05)", "fold(1)", "fold(16)"]
@@ -64,3 +67,25 @@ def test_scales_by_line_lower_the_noise_at_one_rate():
     uneven = even * np.exp(normal(1000, 1, seed=1, scale=0.5))
     errors = [relative_error(round_trip("sketch(0.3)", x, seed=0), x) for x in (even, uneven)]
     assert errors[1] < 0.85 * errors[0]
+
+
+@pytest.mark.parametrize("bits", [0.1, 0.5, 1])
+@pytest.mark.parametrize("shape", [(301, 257), (70_001,), (64, 33, 5, 5)])
+def test_decoding_in_one_call_gives_the_bits_of_the_separate_passes(shape, bits, monkeypatch):
+    x = normal(*shape) * np.exp(normal(shape[0], *[1] * (len(shape) - 1), seed=1, scale=0.3))
+    x[1], x.flat[-1] = 0, 90
+    data, read, found = fedcomp.encode({"w": x}, f"sketch({bits})", seed=0), cpu.read_sketch, []
+    monkeypatch.setattr(cpu, "read_sketch", lambda *given: found.append(read(*given)))
+    separately = fedcomp.decode(data)["w"]
+    ((values, peak),) = found
+    assert values.tobytes() == separately.tobytes()
+    assert peak == abs(separately).max()
+
+
+def test_sums_beyond_a_byte_are_left_to_the_separate_passes():
+    at = np.arange(0, 4096, 3)
+    decoded = [
+        Sketch().decompress_array([0, 64, 0x3F80, None, None, coder.encode(at, at + 1)], (64, 64))
+        for coder in (ricecoder, rangecoder)
+    ]
+    np.testing.assert_array_equal(*decoded)

@@ -190,3 +190,12 @@ def test_triton_takes_a_damaged_rice_stream_as_the_host_does(device):
     for actual, decoded in zip(found, streams.values(), strict=True):
         if decoded:
             np.testing.assert_array_equal([np.flatnonzero(actual), actual[actual != 0]], decoded)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_rice_codes_take_no_magnitude_beyond_their_largest(dtype):
+    values = np.tile(np.array([ricecoder.LARGEST, -ricecoder.LARGEST], dtype), 50)
+    assert ricecoder.can_encode(values)
+    for beyond in ricecoder.LARGEST + 1, -ricecoder.LARGEST - 1, np.iinfo(dtype).min:
+        values[-1] = beyond
+        assert not ricecoder.can_encode(values)

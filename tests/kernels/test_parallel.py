@@ -1,13 +1,12 @@
 """How work is shared among threads, and that a tensor in pieces gives what it gives whole."""
 
-import os
 import threading
 
 import numpy as np
 import pytest
 
 from fedcomp._flower import records
-from fedcomp_kernels import cpu, parallel
+from fedcomp_kernels import copying, cpu, parallel
 from helpers import assert_identical, normal
 
 LARGE = 2**30
@@ -18,10 +17,10 @@ def four_threads(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "4")
 
 
-def meet(count, give=threading.get_ident, values=LARGE):
-    """Fails unless so many items run at once."""
+def meet(count, values):
+    """Return the threads of so many items, or fail unless they all run at once."""
     barrier = threading.Barrier(count, timeout=30)
-    return parallel.each(lambda _: (barrier.wait(), give())[1], range(count), values)
+    return parallel.each(lambda _: (barrier.wait(), threading.get_ident())[1], range(count), values)
 
 
 def test_a_slow_first_item_holds_up_no_other():
@@ -55,20 +54,17 @@ def test_only_a_large_share_of_the_work_gets_threads_of_its_own():
     assert (len(set(large)), len(set(small))) == (4, 1)
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads cannot choose cores")
-def test_threads_share_out_the_callers_cores_and_leave_it_all_of_them():
-    cores = os.sched_getaffinity(0)
-    first, second = meet(2, lambda: os.sched_getaffinity(0))
-    assert first | second == cores == os.sched_getaffinity(0)
-    assert first.isdisjoint(second) or len(cores) == 1
+@pytest.mark.parametrize("kind", [ValueError, IndexError])
+def test_the_error_is_that_of_the_first_item_that_fails(kind):
+    later_one_failed = threading.Event()
 
+    def work(i):
+        if i in (3, 9):
+            later_one_failed.wait(30) if i == 3 else later_one_failed.set()
+            raise kind(f"item {i}")
 
-def test_threads_work_where_they_may_not_choose_cores(monkeypatch):
-    def refuse(*_):
-        raise PermissionError
-
-    monkeypatch.setattr(os, "sched_setaffinity", refuse, raising=False)
-    assert len(set(meet(4))) == 4
+    with pytest.raises(kind, match="item 3"):
+        parallel.each(work, range(99), LARGE)
 
 
 @pytest.mark.parametrize("last", [1.0, np.nan, np.inf])
@@ -87,7 +83,22 @@ def test_pieces_give_what_the_whole_tensor_gives(last, monkeypatch):
         return total, mean, restored, sums, *moves, records.to_array(x).numpy()
 
     whole = results()
-    for name, value in ("_PIECE", 1000), ("_A_THREADS_START", 1), ("_WORTH_A_THREAD", 1):
+    for name, value in ("PIECE", 1000), ("_A_THREADS_START", 1), ("_WORTH_A_THREAD", 1):
         monkeypatch.setattr(parallel, name, value)
     for found, expected in zip(results(), whole, strict=True):
         assert_identical(found, expected)
+
+
+def test_runs_of_bytes_are_copied_across_the_threads_shares(monkeypatch):
+    for owner, name in (parallel, "_A_THREADS_START"), (parallel, "_WORTH_A_THREAD"):
+        monkeypatch.setattr(owner, name, 1)
+    monkeypatch.setattr(copying, "_SHARE", 100)
+    source, found = np.random.default_rng(0).integers(1, 256, 999, np.uint8), np.zeros(999, "u1")
+    runs, expected = [slice(3, 103), slice(110, 111), slice(120, 120), slice(200, 777)], found * 0
+    copying.copy_all([(found[run], source[1:][run]) for run in runs])
+    for run in runs:
+        expected[run] = source[1:][run]
+    assert_identical(found, expected)
+    for wrong in source[:8], source[:18:2]:
+        with pytest.raises(ValueError, match="contiguous arrays of one length"):
+            copying.copy_all([(found[:9], wrong)])

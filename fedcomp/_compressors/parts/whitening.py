@@ -34,13 +34,12 @@ def write(found: LineCodes) -> list[Any] | None:
     return [write_sparse(found.where, found.codes, count), write_sparse(found.still, None, count)]
 
 
-def restore(x: Array, field: object, shape: Shape, offset: float) -> float:
-    """Undo the whitening of a flat float32 array in place, and add an offset. Return the peak."""
-    listed: tuple[Array, ...] = _NOTHING_LISTED
-    if field is not None:
-        (coded, still), count = expect_list(field, 2, "the scales"), lines.count(shape)
-        listed = *read_sparse(coded, count), read_positions(still, count)
-    return backend.cpu().restore_lines(x, *lines.matrix_shape(shape), listed, offset)
+def read(field: object, shape: Shape) -> tuple[Array, ...]:
+    """Return the lines with codes, those codes, and the lines that are still."""
+    if field is None:
+        return _NOTHING_LISTED
+    (coded, still), count = expect_list(field, 2, "the scales"), lines.count(shape)
+    return *read_sparse(coded, count), read_positions(still, count)
 
 
 @functools.cache

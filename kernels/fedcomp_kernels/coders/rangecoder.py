@@ -15,7 +15,7 @@ from numba.cpython.unsafe.numbers import leading_zeros
 from numpy import int32, int64, uint8, uint32, uint64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, inlined, readable
+from fedcomp_kernels.jit import brief, compiled, inlined, readable
 
 # Models lie in one array. A number's are indexed by the expected exponent, then by the question.
 _GAPS, _MAGNITUDES, _SIGNS = 0, 64 * 128, 2 * 64 * 128
@@ -26,6 +26,7 @@ FRESH = 0x8000 << 8
 WORDS_PER_ENTRY = 128
 _NO_POSITIONS, _NO_VALUES = np.empty(0, int32), np.empty(0, int64)
 _WORD = np.dtype(">u4")
+_FEW_BYTES = 2**10  # A shorter stream is read without letting go of the GIL.
 
 
 def operands(positions: NDArray[Any], values: NDArray[Any] | None) -> tuple[NDArray[Any], ...]:
@@ -66,7 +67,8 @@ def decode(
     """Undo :func:`encode`. Raises ValueError unless all positions are below ``size`` < 2^31."""
     if not data:  # That is how no non-zeros are written.
         return _NO_POSITIONS, _NO_VALUES
-    count, used, positions, values = _decode_all(np.frombuffer(data, uint8), size, with_values)
+    loop = _decode_few if len(data) < _FEW_BYTES else _decode_all
+    count, used, positions, values = loop(np.frombuffer(data, uint8), size, with_values)
     if count > size:
         raise ValueError(f"the stream holds {count} non-zeros, but the tensor has {size} values")
     if used < 0:
@@ -249,6 +251,11 @@ def _encode_all(positions: Any, values: Any) -> Any:
         data[i] = words[i >> 2] >> 24 - 8 * (i & 3)
         length = i + 1 if data[i] else length
     return data[:length]
+
+
+@brief
+def _decode_few(data: Any, size: int, with_values: bool) -> tuple[int, int, Any, Any]:
+    return _decode_all(data, size, with_values)
 
 
 @compiled

@@ -15,7 +15,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numpy import int32, int64, uint8, uint32, uint64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, inlined, readable
+from fedcomp_kernels.jit import brief, compiled, inlined, readable
 from fedcomp_kernels.vectors import (
     LANES,
     convert,
@@ -43,6 +43,11 @@ _COUNTS = _BITS.sum(axis=1).astype(uint8)
 _PADDING = 8  # So that a whole word can be read from a stream's last byte.
 
 
+def can_encode(values: NDArray[Any]) -> bool:
+    """Whether no magnitude is beyond ``LARGEST``."""
+    return _can_encode(readable(values, int32 if values.dtype == int32 else int64))
+
+
 def encode(positions: NDArray[Any], values: NDArray[Any]) -> bytes:
     """Code ascending positions below 2^22, and non-zero values of magnitudes up to ``LARGEST``."""
     if len(values) != len(positions):
@@ -67,6 +72,11 @@ def read_header(data: bytes, size: int) -> tuple[int, ...]:
     return header.size, count, large, *lengths
 
 
+def padded(data: bytes) -> NDArray[np.uint8]:
+    """Return a stream as the loops read it."""
+    return np.frombuffer(data + bytes(_PADDING), uint8)
+
+
 def decode(
     data: bytes, size: int, *, with_values: bool = True
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -74,9 +84,7 @@ def decode(
     if not with_values:
         raise ValueError("the stream has values where none belong")
     header = read_header(data, size)
-    is_whole, positions, values = _decode(
-        np.frombuffer(data + bytes(_PADDING), uint8), size, header
-    )
+    is_whole, positions, values = decode_loop(padded(data), size, header)
     if not is_whole:
         raise ValueError(f"the stream does not end where a tensor of {size} values does")
     return positions, values
@@ -89,10 +97,18 @@ def locate(data: bytes, size: int) -> tuple[tuple[int, ...], NDArray[np.int64]]:
     Raises ValueError unless they all lie within the stream.
     """
     header = read_header(data, size)
-    is_whole, blocks = _locate(np.frombuffer(data + bytes(_PADDING), uint8), header)
+    is_whole, blocks = _locate(padded(data), header)
     if not is_whole:
         raise ValueError("the stream's lists do not fit its length")
     return header, blocks
+
+
+@brief
+def _can_encode(values: Any) -> bool:
+    fits = True
+    for i in range(len(values)):
+        fits &= (values[i] >= -LARGEST) & (values[i] <= LARGEST)
+    return fits
 
 
 @compiled
@@ -247,7 +263,7 @@ def _read(data: Any, start: Any, length: Any, count: Any, sums: Any) -> Any:
 
 
 @compiled
-def _decode(data: Any, size: int, header: Any) -> tuple[bool, Any, Any]:
+def decode_loop(data: Any, size: int, header: Any) -> tuple[bool, Any, Any]:
     """The first result says that all positions are in the tensor, and the stream ends well."""
     signs, count, large = header[:3]
     positions, values = np.empty(count + LANES, int32), np.empty(count, int32)

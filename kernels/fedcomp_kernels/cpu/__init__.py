@@ -33,6 +33,7 @@ from .reading import find_zeros, materialize
 from .relations import all_near, all_whole, common_total, has_two_values
 from .response import errors_and_move, regress, relative_error
 from .scaling import scale_lines, take_outliers
+from .sketch_reader import read_sketch
 from .sums import change_sums, reply_sums
 from .updates import add_mean, add_weighted, add_within
 from .whitening import line_codes, restore_lines
@@ -70,6 +71,7 @@ __all__ = [
     "pack_bits",
     "quantize_all",
     "quantize_pack",
+    "read_sketch",
     "regress",
     "relative_error",
     "reply_sums",

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import float64, int32, int64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, inlined, readable
+from fedcomp_kernels.jit import brief, compiled, inlined, readable
 from fedcomp_kernels.operands import Axis, ContentSums
 from fedcomp_kernels.vectors import (
     LANES,
@@ -83,7 +83,7 @@ def _content_sums(x: Any, width: int, enough: int) -> Any:
     return *ends, total(sums), total(squares), non_zeros, rows, columns
 
 
-@compiled
+@brief
 def _magnitudes_below(x: Any, factors: Any) -> tuple[int, float, tuple[int, int]]:
     mass = squares = full(0.0)
     counts = first = second = full(int32(0))

@@ -53,15 +53,20 @@ def unfold(sums: Any, count: int, seed: int, gain: float = 1) -> Floats:
     """The sums may be integers, and are multiplied by ``gain`` as they are read."""
     values = np.empty(count, float32)
     arguments = float(gain), readable(sums), values
-    _run(_unfold, arguments, count, len(sums) // ROWS, seed)
+    _run(unfold_loop, arguments, count, len(sums) // ROWS, seed)
     return values
+
+
+def halves_of(seed: int) -> tuple[int, int]:
+    """Return a seed in one type, whatever its size."""
+    return seed >> 32, seed & 2**32 - 1
 
 
 def _run(
     loop: Callable[..., Any], arguments: tuple[Any, ...], count: int, columns: int, seed: int
 ) -> list[Any]:
     """Call a loop for each range of columns."""
-    halves = seed >> 32, seed & 2**32 - 1  # One type, whatever its size.
+    halves = halves_of(seed)
     if columns <= _COLUMNS_OF_A_TASK:
         return [loop(*arguments, 0, columns, columns, halves)]
 
@@ -234,7 +239,9 @@ def _fold_and_round(x: Any, factor: float, low: int, high: int, columns: int, ha
 
 
 @compiled
-def _unfold(gain: float, sums: Any, x: Any, low: int, high: int, columns: int, halves: Any) -> None:
+def unfold_loop(
+    gain: float, sums: Any, x: Any, low: int, high: int, columns: int, halves: Any
+) -> None:
     tile, words = _new_tile(), np.empty(_TILE, uint32)
     _, offsets, first, second = _layout(len(x), columns, halves)
     for start in range(low, high, _TILE):

@@ -7,7 +7,7 @@ from numpy import float32, int32, int64, uint64
 from numpy.typing import NDArray
 
 from fedcomp_kernels import parallel
-from fedcomp_kernels.jit import compiled, inlined, readable, writable
+from fedcomp_kernels.jit import brief, compiled, inlined, readable, writable
 from fedcomp_kernels.reference import Floats
 
 from .loops import BLOCK, append_beyond
@@ -27,7 +27,7 @@ def add_at(target: NDArray[Any], positions: NDArray[Any], values: NDArray[Any]) 
     """Add integers at distinct positions, in place. Return False if any sum has wrapped around."""
     if len(values) != len(positions) or (len(positions) and positions[-1] >= len(target)):
         raise ValueError(f"the positions do not fit {len(values)} values, or {len(target)} places")
-    return _add_at(writable(target), readable(positions, int32), readable(values))
+    return add_at_loop(writable(target), readable(positions, int32), readable(values))
 
 
 def add_multiples_at(
@@ -39,7 +39,7 @@ def add_multiples_at(
             f"the positions do not fit {len(integers)} values, or {len(target)} places"
         )
     levels = readable(integers)
-    _add_multiples_at(writable(target), readable(positions, int32), levels, float32(step))
+    add_multiples_at_loop(writable(target), readable(positions, int32), levels, float32(step))
 
 
 def cells(x: Floats, step: float, has_zeros: bool) -> NDArray[np.int32]:
@@ -88,7 +88,7 @@ def _multiples(integers: Any, step: Any, values: Any) -> None:
 
 
 @compiled
-def _add_at(target: Any, positions: Any, values: Any) -> bool:
+def add_at_loop(target: Any, positions: Any, values: Any) -> bool:
     fits = True
     for i in range(len(positions)):
         at = uint64(positions[i])
@@ -99,7 +99,7 @@ def _add_at(target: Any, positions: Any, values: Any) -> bool:
 
 
 @compiled
-def _add_multiples_at(target: Any, positions: Any, integers: Any, step: Any) -> None:
+def add_multiples_at_loop(target: Any, positions: Any, integers: Any, step: Any) -> None:
     for i in range(len(positions)):
         target[uint64(positions[i])] += float32(integers[i]) * step
 
@@ -132,7 +132,7 @@ def _cell_end(end: float, low: float, high: float, step: Any, has_zeros: bool) -
     return cell, min(max(np.float64(centre), low), high)
 
 
-@compiled
+@brief
 def _cell_ends(low: float, high: float, step: float, has_zeros: bool) -> Any:
     first, bottom = _cell_end(low, low, high, float32(step), has_zeros)
     last, top = _cell_end(high, low, high, float32(step), has_zeros)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import float64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, readable
+from fedcomp_kernels.jit import brief, compiled, readable
 
 
 def all_near(x: NDArray[Any], reference: NDArray[Any], tolerance: float) -> bool:
@@ -45,7 +45,7 @@ def _all_near(x: Any, reference: Any, tolerance: float) -> bool:
     return True
 
 
-@compiled
+@brief
 def _all_whole(x: Any, tolerance: float) -> bool:
     for value in x:  # noqa: SIM110
         if not abs(value - np.rint(value)) <= tolerance * abs(np.rint(value)):
@@ -53,7 +53,7 @@ def _all_whole(x: Any, tolerance: float) -> bool:
     return True
 
 
-@compiled
+@brief
 def _has_two_values(x: Any) -> bool:
     other = 0
     for i in range(len(x)):
@@ -63,7 +63,7 @@ def _has_two_values(x: Any) -> bool:
     return True
 
 
-@compiled
+@brief
 def _common_total(x: Any, length: int, stride: int, tolerance: float) -> float:
     lines, first, first_slack = 0, 0.0, 0.0
     for line in range(len(x) // length):

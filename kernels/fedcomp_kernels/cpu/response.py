@@ -8,7 +8,7 @@ import numpy as np
 from numpy import float32, float64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import compiled, inlined, readable
+from fedcomp_kernels.jit import brief, compiled, inlined, readable
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import LANES, convert, floor, full, load, store, total, where
 
@@ -91,7 +91,7 @@ def _relative_error(x: Any, estimate: Any) -> float:
     return math.sqrt(total(errors) / total(squares)) if 0 < total(squares) < math.inf else 0.0
 
 
-@compiled
+@brief
 def _errors_and_move(old: Any, sent: Any, new: Any, steps: Any, unit: float, rows: Any) -> None:
     nearest, errors, moves, scale = rows[0], rows[1], rows[2], 1 / unit
     inverse = 1 / steps[0]
@@ -132,7 +132,7 @@ def _explained(instrument: Any, move: Any, earlier_instrument: Any, earlier_move
     return slope, _share(left, energy), _share(total(moves), energy)
 
 
-@compiled
+@brief
 def _regress(rows: Any, has_earlier: bool) -> tuple[float, float, float, float, float]:
     instrument, errors, moves, earlier_instrument, earlier_error, earlier_move = rows
     first, second, persistence = 0.0, 0.0, 0.0

@@ -12,7 +12,7 @@ from numpy import float32, float64, int32, int64, uint64
 from numpy.typing import NDArray
 
 from fedcomp_kernels import parallel
-from fedcomp_kernels.jit import compiled, inlined, readable, summing, writable
+from fedcomp_kernels.jit import brief, compiled, inlined, readable, summing, writable
 from fedcomp_kernels.operands import LineCodes, WhiteningRule
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import LANES, full, largest, load, store, view
@@ -38,18 +38,25 @@ def restore_lines(
 
     ``listed`` has the lines with codes, those codes, and the lines that are still.
     """
-    where, codes, still = listed
-    lists = readable(where, int32), readable(codes, int64), readable(still, int32)
-    if rows * width < len(x) or len(where) != len(codes):
-        raise ValueError(f"{rows} rows of {width} do not hold {len(x)} values, or the codes")
+    if rows * width < len(x):
+        raise ValueError(f"{rows} rows of {width} do not hold {len(x)} values")
+    lists = line_lists(listed)
 
     def restore(at: slice) -> float:
-        return _restore_lines(writable(x[at]), at.start, rows, width, *lists, float(offset))
+        return restore_lines_loop(writable(x[at]), at.start, rows, width, *lists, float(offset))
 
     peaks = parallel.in_pieces(restore, len(x), width)
     if peaks[0] < 0:
         raise ValueError(f"a scale's code is beyond {_LARGEST_CODE}, or its line does not exist")
     return max(peaks, key=lambda peak: (math.isnan(peak), peak))
+
+
+def line_lists(listed: tuple[NDArray[Any], ...]) -> tuple[Any, Any, Any]:
+    """Return the lists for :func:`restore_lines` in the types that its loop is compiled for."""
+    where, codes, still = listed
+    if len(where) != len(codes):
+        raise ValueError(f"{len(where)} lines came with {len(codes)} codes")
+    return readable(where, int32), readable(codes, int64), readable(still, int32)
 
 
 @inlined
@@ -135,7 +142,7 @@ def _choose_axis(energies: Any, codes: Any, size: int, noise: float, rule: Any) 
     return few[0] / len(energies), count / len(energies)
 
 
-@compiled
+@brief
 def _line_codes(energies: Any, rows: int, size: int, noise: float, rule: Any) -> Any:
     codes, factors = np.zeros(len(energies), int32), np.empty(len(energies), float32)
     gain, moving = _choose_axis(energies[:rows], codes[:rows], size, noise, rule)
@@ -152,7 +159,7 @@ def _line_codes(energies: Any, rows: int, size: int, noise: float, rule: Any) ->
 
 
 @compiled
-def _restore_lines(
+def restore_lines_loop(
     x: Any, first: int, rows: int, width: int, where: Any, codes: Any, still: Any, offset: float
 ) -> float:
     """``x`` is the tensor from the value ``first`` on. Return -1 if a list is wrong."""

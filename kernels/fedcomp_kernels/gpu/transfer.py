@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedcomp_kernels import parallel
+from fedcomp_kernels.copying import copy_all
 
 # Copies go through pinned memory, which torch reuses, in pieces of about this many bytes.
 _PIECE = 2**26
@@ -53,7 +53,7 @@ def fetch(tensors: Sequence[torch.Tensor]) -> list[NDArray[np.uint8]]:
                 for i, part, _ in parts
             )
             (data,) = download(torch.cat(list(sources)).view(torch.uint8))
-            _copy([(pairs[i][1][part], data[within]) for i, part, within in parts])
+            copy_all([(pairs[i][1][part], data[within]) for i, part, within in parts])
     return found
 
 
@@ -66,7 +66,7 @@ def place(arrays: Sequence[NDArray[Any]], device: Any) -> list[torch.Tensor]:
         length = parts[-1][2].stop
         piece = torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=joined.is_cuda)
         data = np.asarray(piece)
-        _copy([(data[within], sources[i][part]) for i, part, within in parts])
+        copy_all([(data[within], sources[i][part]) for i, part, within in parts])
         joined[done : done + length].copy_(piece, non_blocking=True)
         done += length + -length % _ALIGNMENT
     views = {x.dtype: joined.view(getattr(torch, x.dtype.name)) for x in _one_of_each(arrays)}
@@ -102,7 +102,3 @@ def _pieces(sizes: Sequence[int], alignment: int) -> Iterator[list[tuple[int, sl
                 parts, filled = [], 0
     if parts:
         yield parts
-
-
-def _copy(pairs: Sequence[tuple[NDArray[np.uint8], NDArray[np.uint8]]]) -> None:
-    parallel.each(lambda pair: np.copyto(*pair), pairs, sum(len(x) for x, _ in pairs) // 4)

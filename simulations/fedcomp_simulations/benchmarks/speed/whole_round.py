@@ -30,7 +30,7 @@ from .synthetic import SyntheticClient
 UPLINK_BITS, _DOWNLINK_BITS = 0.54, 0.43
 # Earlier rounds carry the first download, and settle the steps.
 _WARM_UP, _STEADY = 4, 3
-# From this many values, a plain round is long and steady enough to be timed once.
+# From this many values, a plain round needs no warm-up.
 _LARGE = 2**28
 # A machine's speed drifts. So for a model whose runs take seconds, the two take turns, and the pair
 # with the median ratio is shown.
@@ -123,8 +123,8 @@ def steady_round(
         grid.bytes_up = grid.bytes_down = 0
 
     warm_up, steady = (_WARM_UP if compressed else 1), _STEADY
-    if client.size >= _LARGE and not compressed:
-        warm_up, steady = 0, 1
+    if client.size >= _MANY and not compressed:  # Such a round is long and steady.
+        warm_up, steady = int(client.size < _LARGE), 1
     count = warm_up + steady
     last = federate(grid, client.restart(), count, end_round, compressed=compressed)
     checks.require(client.has_learnt(last, count), "the whole round")
