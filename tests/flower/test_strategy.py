@@ -31,7 +31,8 @@ def test_two_lines_cut_total_traffic_more_than_tenfold():
 
 
 def test_max_moves_fewer_bytes_than_balanced():
-    assert movement_error(20, preset="max")[1].ratio > 1.6 * movement_error(20)[1].ratio
+    most, usual = (movement_error(20, preset=x, seed=0)[1].ratio for x in ("max", "balanced"))
+    assert most > 1.6 * usual
 
 
 def test_lossless_is_bit_exact_and_still_smaller():

@@ -1,11 +1,13 @@
 """``fedcomp warm`` leaves nothing to compile, on this processor or on another."""
 
+import importlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from fedcomp._cli import warm
 from fedcomp_kernels import cache
@@ -64,6 +66,13 @@ def test_the_zoo_then_compiles_nothing(warmed):
 
 def test_warming_a_device_compresses_there(device, copied, monkeypatch):
     monkeypatch.setattr("fedcomp._compressors.base._SMALL", 1)
+    gpu, types = importlib.import_module("fedcomp_kernels.gpu"), set()
+    scale_lines = gpu.scale_lines
+
+    def watched(operands, *factors):
+        types.update(x.values.dtype for x in operands)
+        return scale_lines(operands, *factors)
+
+    monkeypatch.setattr(gpu, "scale_lines", watched)
     warm.warm_device(device, [(64, 64)])
-    assert copied
-    assert max(copied) < 4 * 64 * 64
+    assert types == {torch.float32, torch.float16, torch.bfloat16}
