@@ -41,7 +41,7 @@ import msgpack
 import numpy as np
 import xxhash
 
-from fedcomp_kernels.coders import matrixcoder, ricecoder, tablecoder
+from fedcomp_kernels.coders import matrixcoder, rangecoder, ricecoder, tablecoder
 from helpers import SPECS, normal, suited
 
 MODEL = {
@@ -189,6 +189,9 @@ def seeds():
     long = ricecoder.MARK + np.array(numbers, "<u4").tobytes() + short[start:]
     for coded in tablecoder.encode(at, integers[at]), short, long, matrixcoder.encode(integers, 12):
         yield b"\0" + msgpack.packb([["entropy"], [["w", 0, [120], [1, 0x3F80, coded]]]])
+    listed = rangecoder.encode(np.array([2, 20]), np.array([3, -1]))
+    parts = [7, 2, 0x3F80, [listed, b""], [0x3F80, listed], short]
+    yield b"\0" + msgpack.packb([["sketch"], [["w", 0, [8, 15], [1, *parts]]]])
     yield from (b"\4" + spec.encode() for spec in SPECS)
 
 
