@@ -1,5 +1,7 @@
 """What each kind of app saves, in whole messages and against its plain run."""
 
+import statistics
+
 import pytest
 import zstandard
 
@@ -52,7 +54,12 @@ def test_it_saves_nearly_what_fedavg_does(kind, share):
 
 @pytest.mark.long
 def test_gradients_go_up_as_cheaply_as_weights():
-    assert saving("gradients", "up") > 0.9 * saving("weights of one step", "up")
+    """In about one run of twelve, of either kind, chance makes the uplink far dearer."""
+    gradients, weights = (
+        statistics.median(saving(kind, "up", seed) for seed in range(3))
+        for kind in ("gradients", "weights of one step")
+    )
+    assert gradients > 0.9 * weights
 
 
 @pytest.mark.long
