@@ -121,19 +121,17 @@ def remove(token: Token) -> None:
 
 def _link(existing: Token, token: Token, pieces: Sequence[Buffer]) -> bool:
     """The other file is compared first, since another server chose what is in it."""
+    from fedcomp_kernels.copying import are_equal  # Importing the mod must not import Numba.
+
     try:
         data = np.asarray(np.memmap(existing.path, np.uint8, "r"))
-        ends = itertools.accumulate(map(len, pieces))
-
-        def is_there(pair: tuple[Buffer, int]) -> bool:
-            piece, end = pair
-            return np.array_equal(data[end - len(piece) : end], np.frombuffer(piece, np.uint8))
-
-        if not all(parallel.each(is_there, list(zip(pieces, ends, strict=True)), len(data))):
+        runs = itertools.pairwise(itertools.accumulate(map(len, pieces), initial=0))
+        pairs = zip(runs, pieces, strict=True)
+        if not are_equal([(data[a:b], np.frombuffer(piece, np.uint8)) for (a, b), piece in pairs]):
             return False
         os.utime(existing.path)
         os.link(existing.path, token.path)
-    except (OSError, ValueError):  # It has just gone or is empty, or the file system has no links.
+    except (OSError, ValueError):  # It has just gone or is short, or the file system has no links.
         return False
     return True
 

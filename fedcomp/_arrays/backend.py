@@ -22,7 +22,7 @@ from fedcomp_kernels.operands import (
     ReplySums,
     Scaled,
     Segment,
-    SketchParts,
+    Sketched,
     Sparse,
     WhiteningRule,
 )
@@ -40,8 +40,6 @@ class Backend(Protocol):
     def gather(
         self, operands: Sequence[Any], runs: Sequence[NDArray[np.int64] | None], /
     ) -> Sequence[Any]: ...
-
-    def round_sparse(self, x: Any, factor: float, seed: int | None, /) -> tuple[Any, Any]: ...
 
     def round_segments(
         self,
@@ -105,11 +103,9 @@ class CpuBackend(Backend, Protocol):
 
     def materialize(self, x: Any, part: slice = ..., /) -> Floats: ...
 
-    def content_sums(self, x: NDArray[Any], width: int, enough: int, /) -> ContentSums: ...
-
-    def magnitudes_below(
-        self, x: NDArray[Any], factors: tuple[float, float], /
-    ) -> tuple[int, float, tuple[int, int]]: ...
+    def content_sums(
+        self, x: NDArray[Any], width: int, enough: int, stride: int, factors: tuple[float, float], /
+    ) -> ContentSums: ...
 
     def relative_error(self, x: NDArray[Any], estimate: NDArray[Any], /) -> float: ...
 
@@ -125,13 +121,11 @@ class CpuBackend(Backend, Protocol):
         self, energies: NDArray[Any], rows: int, size: int, noise: float, rule: WhiteningRule, /
     ) -> LineCodes: ...
 
-    def restore_lines(
-        self, x: Floats, rows: int, width: int, listed: tuple[NDArray[Any], ...], offset: float, /
-    ) -> float: ...
+    def unfold(self, sums: Any, count: int, seed: int, /) -> Floats: ...
 
-    def read_sketch(self, stream: bytes, parts: SketchParts, /) -> tuple[Floats, float] | None: ...
+    def expand(self, x: Sketched, /) -> Floats: ...
 
-    def unfold(self, sums: Any, count: int, seed: int, gain: float = 1, /) -> Floats: ...
+    def add_sketched(self, total: Floats, x: Sketched, weight: float, /) -> None: ...
 
     def add_within(
         self, x: NDArray[Any], update: NDArray[Any], low: float, high: float, /
@@ -170,7 +164,7 @@ class CpuBackend(Backend, Protocol):
     ) -> float | None: ...
 
     def errors_and_move(
-        self, old: NDArray[Any], sent: NDArray[Any], new: NDArray[Any], steps: Any, unit: float, /
+        self, old: Any, new: Any, stride: int, sent: Any, steps: Any, unit: float, /
     ) -> Floats: ...
 
     def regress(

@@ -22,12 +22,12 @@ _HOST_WAVE = 2**19
 
 
 def in_waves(
-    work: Callable[[Backend, list[str]], list[_Result]], model: Model, *, keeps_little: bool = False
+    work: Callable[[Backend, list[str]], list[_Result]], model: Model
 ) -> dict[str, _Result]:
     """Give ``work`` a back end and a run of the tensors' names, for it to return a result for each.
 
-    A wave of tensors fits a GPU's free memory, unless the work ``keeps_little`` there. Those on the
-    host are shared among threads, which are not on the caller's CUDA stream.
+    A wave of tensors fits a GPU's free memory. Those on the host are shared among threads, which
+    are not on the caller's CUDA stream.
     """
     places: dict[Any, dict[str, int]] = defaultdict(dict)
     for name, x in model.items():
@@ -35,13 +35,12 @@ def in_waves(
     found: dict[str, _Result] = {}
     for device, sizes in places.items():
         if device is None:
-            on_host, waves = functools.partial(work, backend.cpu()), _waves(sizes, _HOST_WAVE)
-            results = parallel.each(on_host, waves, sum(sizes.values()), len(sizes))
+            largest = {tuple(x): max(map(sizes.__getitem__, x)) for x in _waves(sizes, _HOST_WAVE)}
+            results = parallel.each_tensor(lambda x: work(backend.cpu(), list(x)), largest)
         else:
             gpu = backend.gpu()
-            waves = [list(sizes)] if keeps_little else _waves(sizes, gpu.wave_size(device))
-            results = [work(gpu, names) for names in waves]
-        for names, each in zip(waves, results, strict=True):
+            results = {tuple(x): work(gpu, x) for x in _waves(sizes, gpu.wave_size(device))}
+        for names, each in results.items():
             found.update(zip(names, each, strict=True))
     return {name: found[name] for name in model}
 

@@ -44,7 +44,7 @@ def profiles(updates: Model) -> dict[str, ReplyProfile]:
 
     doubles = {n: of_doubles(x, x) for n, x in updates.items() if tensors.dtype_of(x).itemsize > 4}
     others = {name: x for name, x in updates.items() if name not in doubles}
-    found = doubles | batches.in_waves(measure, others, keeps_little=True)
+    found = doubles | batches.in_waves(measure, others)
     return {name: found[name] for name in updates}
 
 

@@ -8,7 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,15 +19,10 @@ from fedcomp._arrays.tensors import FLOAT32, Array, Shape, Tensor, TensorSpec
 from fedcomp._spec import arguments
 from fedcomp._spec.registry import register
 from fedcomp._wire import independent, integers
-from fedcomp._wire.fields import PayloadError, expect_int, expect_list
-from fedcomp._wire.integers import (
-    add_into,
-    add_unless_wrapped,
-    write_sparse,
-)
+from fedcomp._wire.fields import expect_int, expect_list
 from fedcomp._wire.steps import finest_step, nearest_code, step_code, step_value
 from fedcomp_kernels.folding import ROWS
-from fedcomp_kernels.operands import LineCodes, Scaled, SketchParts
+from fedcomp_kernels.operands import LineCodes, Scaled, Sketched
 
 from .base import Compressor, Parts
 from .context import EncodeContext
@@ -130,31 +125,23 @@ class _Folding(Compressor):
             )
         ]
 
-    def decompress_array(self, parts: Parts, shape: Shape, offset: float = 0) -> Array:
-        """Any ``offset`` is added to each value."""
+    def decompress_array(self, parts: Parts, shape: Shape) -> Array:
+        return backend.cpu().expand(self.read(parts, shape)).reshape(shape)
+
+    def read(self, parts: Parts, shape: Shape) -> Sketched:
+        """Check and entropy-decode the parts."""
         seed, columns, gain, scales, outliers, data = expect_list(parts, 6, "the parts")
         size = math.prod(shape)
-        found = SketchParts(
+        columns = expect_int(columns, -(-size // ROWS // MOST_FOLDS), size // ROWS + 1, "columns")
+        return Sketched(
             size,
             *lines.matrix_shape(shape),
-            expect_int(columns, -(-size // ROWS // MOST_FOLDS), size // ROWS + 1, "columns"),
+            self._read(data, ROWS * columns),
             expect_int(seed, 0, 2**32 - 1, "the seed"),
             step_value(gain),
             _read_outliers(outliers, size),
             whitening.read(scales, shape),
-            offset,
         )
-        values, peak = self._unfolded(data, found)
-        if not math.isfinite(peak):
-            raise PayloadError("the values are not finite")
-        return values.reshape(shape)
-
-    def _unfolded(self, data: object, parts: SketchParts) -> tuple[Array, float]:
-        """Return the flat values and their peak."""
-        kernels, sums = backend.cpu(), self._read(data, ROWS * parts.columns)
-        x = kernels.unfold(sums, parts.size, parts.seed, parts.gain)
-        kernels.add_multiples_at(x, *parts.outliers)
-        return x, kernels.restore_lines(x, parts.rows, parts.width, parts.lines, parts.offset)
 
     def decode_parts(self, parts: Parts, tensor_spec: TensorSpec) -> Array:
         if tensor_spec.dtype == FLOAT32:  # It needs no further check.
@@ -235,15 +222,9 @@ class Sketch(_Folding):
         random = iter(_round_at_random(kernels, [x for x in wave if not x.is_normal]))
         return [next(nearest if x.is_normal else random) for x in wave]
 
-    def _unfolded(self, data: object, parts: SketchParts) -> tuple[Array, float]:
-        is_usual = isinstance(data, bytes) and integers.is_rice(data)
-        found = backend.cpu().read_sketch(cast(bytes, data), parts) if is_usual else None
-        return found or super()._unfolded(data, parts)
-
     def _read(self, data: object, count: int) -> Array:
-        if add_unless_wrapped(narrow := np.zeros(count, np.int8), data):
-            return narrow
-        return add_into(np.zeros(count, FLOAT32), data)
+        narrow = integers.read_narrow(data, count)
+        return integers.add_into(np.zeros(count, FLOAT32), data) if narrow is None else narrow
 
 
 @register("fold")
@@ -305,8 +286,8 @@ def _take_outliers(
     found = kernels.take_outliers(arrays, list(limits.values()), steps)
     fields: list[list[Any] | None] = [None] * len(wave)
     for i, code, (listed, taken) in zip(limits, codes, found, strict=True):
-        fields[i] = [code, write_sparse(*listed, wave[i].values.shape[0])]
-        wave[i] = _Whitened(*wave[i][:-1], max(wave[i].energy - taken, 0))
+        fields[i] = [code, integers.write_sparse(*listed, wave[i].values.shape[0])]
+        wave[i] = wave[i]._replace(left=max(wave[i].energy - taken, 0))
     return fields
 
 

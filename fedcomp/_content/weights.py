@@ -12,6 +12,10 @@ from fedcomp._arrays.tensors import Array
 from fedcomp._tuning import CONTENT
 from fedcomp_kernels.operands import Axis, ContentSums
 
+# A weight has neither half of its non-zeros, nor a few, below these multiples of their usual size.
+# In a spread about zero, the magnitude below which a share lies is in proportion to that share.
+_FAR = 1 / CONTENT.unevenness, 2 * CONTENT.small_share / CONTENT.unevenness
+
 
 class Content(NamedTuple):
     """What a finite float tensor's values show.
@@ -44,39 +48,28 @@ class Content(NamedTuple):
 
 def examine(x: Array, earlier: LineScales | None = None) -> Content | None:
     """Return None if it cannot be rounded. Its ``earlier`` scales are kept if they still fit."""
-    x, stride = tensors.widen(x), stride_for(x.shape)
-    sums = _sums(x)
+    sums = _sums(x := tensors.widen(x))
     if not (sums.squares < math.inf and tensors.in_lossy_range(max(-sums.low, sums.high))):
         return None
-    scales, even = _scales(x, sums, earlier), x.reshape(-1)[::stride]
-    magnitude, is_even = _magnitude(even / scales.sample(stride) if scales else even)
-    if sums.non_zeros and not magnitude:  # The sample has missed the few non-zeros.
-        magnitude, is_even = _magnitude(x.reshape(-1))
+    scales, evened = _scales(x, sums, earlier)
+    if sums.non_zeros and not evened.sample.non_zeros:  # The sample has missed the few there are.
+        evened = _sums(x, stride=1)
+    count, magnitude, (below_half, below_few) = evened.sample
     is_weight = (
         x.size >= CONTENT.smallest_weight
         and not lines.is_vector(x.shape)
         and sums.low < 0 < sums.high
         and all(a.one_signed <= CONTENT.one_signed_lines * a.long for a in _axes(x, sums))
-        and is_even
+        and below_half <= count / 2
+        and below_few <= CONTENT.small_share * count
     )
     has_zeros = sums.non_zeros < x.size
     return Content(sums.low, sums.high, _spread(x, sums), has_zeros, scales, magnitude, is_weight)
 
 
-def _magnitude(x: Array) -> tuple[float, bool]:
-    """Return the mean magnitude of the non-zeros, and whether neither half of them, nor a small
-    share, lies far below the rest.
-
-    In a spread about zero, the magnitude below which a share lies is in proportion to that share.
-    """
-    factors = 1 / CONTENT.unevenness, 2 * CONTENT.small_share / CONTENT.unevenness
-    count, magnitude, (first, second) = backend.cpu().magnitudes_below(x, factors)
-    return magnitude, first <= count / 2 and second <= CONTENT.small_share * count
-
-
-def _sums(x: Array) -> ContentSums:
-    width = lines.matrix_shape(x.shape)[1]
-    return backend.cpu().content_sums(x.reshape(-1), width, CONTENT.shortest_line)
+def _sums(x: Array, stride: int | None = None) -> ContentSums:
+    width, stride = lines.matrix_shape(x.shape)[1], stride or stride_for(x.shape)
+    return backend.cpu().content_sums(x.reshape(-1), width, CONTENT.shortest_line, stride, _FAR)
 
 
 def _axes(x: Array, sums: ContentSums) -> list[Axis]:
@@ -90,20 +83,26 @@ def _spread(x: Array, sums: ContentSums) -> float:
     return math.sqrt(energy - mean**2) if mean**2 < energy / 2 else float(x.std(dtype=float))
 
 
-def _scales(x: Array, sums: ContentSums, earlier: LineScales | None) -> LineScales | None:
-    """Scale one axis at a time, since a large row makes the columns look uneven too."""
+def _scales(
+    x: Array, sums: ContentSums, earlier: LineScales | None
+) -> tuple[LineScales | None, ContentSums]:
+    """Return any scales, and the sums once those are divided out.
+
+    One axis is scaled at a time, since a large row makes the columns look uneven too.
+    """
     if not _has_small_lines(axes := _axes(x, sums)):
-        return None
-    if earlier and not _has_small_lines(_axes(x, _sums(earlier.divide(x)))):
-        return earlier
+        return None, sums
+    kept = earlier and _sums(earlier.divide(x))
+    if kept and kept.squares < math.inf and not _has_small_lines(_axes(x, kept)):
+        return earlier, kept
     scales, margin = LineScales.none(x.shape), 1 - math.log2(CONTENT.unevenness)
     for _ in axes:
         octaves = list(map(_octaves, axes))
         axis = int(np.argmax([np.mean(found < margin) for found in octaves]))
         scales = scales.plus(axis, np.where(octaves[axis] < margin, np.rint(octaves[axis]), 0))
-        if not _has_small_lines(axes := _axes(x, _sums(scales.divide(x)))):
+        if not _has_small_lines(axes := _axes(x, sums := _sums(scales.divide(x)))):
             break
-    return scales
+    return scales, sums
 
 
 def _has_small_lines(axes: list[Axis]) -> bool:

@@ -108,7 +108,7 @@ class Controller(msgspec.Struct, frozen=True):
             # A round that the strategy skipped says nothing of any tensor.
             kept = {n: replace(t, values=model[n], owed=None) for n, t in self.tensors.items()}
             return replace(self, tensors=kept, last_plan=plan)
-        tensors = dict(zip(model, parallel.each(advance, model, total), strict=True))
+        tensors = parallel.each_tensor(advance, {name: x.size for name, x in model.items()})
         responses = _responses(tensors)
         squares = sum(weight**2 for weight in weights)
         return Controller(

@@ -1,10 +1,10 @@
 """Applies a download's differences on a client's GPU, where its app will want the model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 from fedcomp._arrays import backend
-from fedcomp._lattice.tensor import LatticeTensor
+from fedcomp._lattice.tensor import LatticeTensor, Version
 from fedcomp._wire import integers
 
 from .changes import Change, LatticeDelta
@@ -25,13 +25,15 @@ class Device:
         self._resident: dict[int, tuple[LatticeTensor, Any]] = {}
 
     def apply(
-        self, changes: Mapping[str, tuple[LatticeTensor, Change]]
+        self, version: Version, change_of: Callable[[str], Change]
     ) -> dict[str, LatticeTensor]:
         """Return the new tensors. Those left out are for the host, which says what is wrong."""
         suited = {
             name: (held, change, streams)
-            for name, (held, change) in changes.items()
-            if isinstance(change, LatticeDelta) and (streams := _rice_streams(held, change))
+            for name, held in version.items()
+            if held.tensor_spec.size >= _SMALLEST and held.has_centres
+            if isinstance(change := change_of(name), LatticeDelta) and change.stays
+            if (streams := _rice_streams(change.data, held.tensor_spec.size))
         }
         if not suited:
             return {}
@@ -61,9 +63,7 @@ class Device:
         self._resident.clear()
 
 
-def _rice_streams(held: LatticeTensor, change: LatticeDelta) -> list[bytes] | None:
-    size, data = held.tensor_spec.size, change.data
+def _rice_streams(data: Any, size: int) -> list[bytes] | None:
     streams = data if isinstance(data, list) and size > integers.SEGMENT else [data]
-    is_usual = change.stays and size >= _SMALLEST and held.centres is not None
     is_whole = len(streams) == -(-size // integers.SEGMENT) and set(map(type, streams)) == {bytes}
-    return streams if is_usual and is_whole and integers.is_rice(streams) else None  # type: ignore[arg-type,return-value]
+    return streams if is_whole and integers.is_rice(streams) else None

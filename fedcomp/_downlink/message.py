@@ -88,35 +88,31 @@ def _apply(
 ) -> Version:
     items = dict(zip(layout, lengthen(fields, len(layout), []), strict=True))
 
-    def only_change(name: str) -> tuple[LatticeTensor, Change]:
+    def change_at(name: str, start: int, tensor: LatticeTensor | None) -> Change:
+        field = expect_list(items[name][start : start + ITEMS], ITEMS, "a change")
+        return read_change(field, tensor, layout[name], methods, checkpoint)
+
+    def only_change(name: str) -> Change:
         with reading(f"tensor {name!r}"):
-            return held[name], read_change(
-                items[name], held[name], layout[name], methods, checkpoint
-            )
+            return change_at(name, 0, held[name])
 
     def advance(name: str) -> LatticeTensor:
-        tensor_spec = layout[name]
+        tensor_spec, tensor = layout[name], held.get(name)
         with reading(f"tensor {name!r}"):
-            tensor = moved.get(name) or held.get(name)
             if tensor and tensor.tensor_spec != tensor_spec:
                 tensor = tensor if may_patch(tensor.tensor_spec, tensor_spec) else None
-            for start in range(0, 0 if name in moved else len(items[name]), ITEMS):
-                field = expect_list(items[name][start : start + ITEMS], ITEMS, "a change")
-                change = read_change(field, tensor, tensor_spec, methods, checkpoint)
+            for start in range(0, len(items[name]), ITEMS):
+                applied.setdefault(name, []).append(change := change_at(name, start, tensor))
                 tensor = change.apply(tensor, tensor_spec)
-                applied.setdefault(name, []).append(change)
             if tensor is None or tensor.tensor_spec != tensor_spec:
                 raise PayloadError("it is neither held nor sent")
-        tensor.digest  # noqa: B018  It is cached, and quickest here: in a thread, and in the cache.
         return tensor
 
-    own = [name for name, item in items.items() if isinstance(item, list)]
+    own, names = [name for name, item in items.items() if isinstance(item, list)], list(layout)
     kept = (name for name in own if name in held and held[name].tensor_spec == layout[name])
-    moved = (
-        device.apply({n: only_change(n) for n in kept if len(items[n]) == ITEMS}) if device else {}
-    )
-    size, names = sum(layout[name].size for name in own), list(layout)
-    version = dict(zip(own, parallel.each(advance, own, size), strict=True))
+    single = (name for name in kept if len(items[name]) == ITEMS)
+    version = device.apply({name: held[name] for name in single}, only_change) if device else {}
+    version |= parallel.each_tensor(advance, {n: layout[n].size for n in own if n not in version})
     for i, name in enumerate(names):
         if name not in version:
             first = names[expect_int(items[name], 0, i - 1, f"the tie of {name!r}")]

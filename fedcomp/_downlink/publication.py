@@ -90,9 +90,9 @@ class Publication:
 
         names, firsts = list(version), dict[int, int]()
         ties = [firsts.setdefault(id(version[name]), i) for i, name in enumerate(names)]
-        size = sum(tensor.tensor_spec.size for tensor in version.values())
-        found = iter(parallel.each(shortest, [names[i] for i in firsts.values()], size))
-        routes = [next(found) if first == i else first for i, first in enumerate(ties)]
+        sizes = {i: version[names[i]].tensor_spec.size for i in firsts.values()}
+        found = parallel.each_tensor(lambda i: shortest(names[i]), sizes)
+        routes = [found.get(i, first) for i, first in enumerate(ties)]
         if behind is None:
             return Route(None, {}, routes)
         return Route(inventory.digest, revisions[0].layout, routes)

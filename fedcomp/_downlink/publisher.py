@@ -61,7 +61,7 @@ class Publisher:
         self, model: Mapping[str, Array], plan: RoundPlan, ties: Mapping[str, str]
     ) -> Publication:
         """The model's arrays must not change afterwards. ``ties`` maps repeats to their first."""
-        last, size = self.last, sum(x.size for x in model.values())
+        last = self.last
         if last and last.exact is model and last.plan.downlink == plan.downlink:
             self.last = replace(last, plan=plan)
             return self.last
@@ -75,12 +75,11 @@ class Publisher:
 
         def advance(name: str) -> Rounded:
             own = model[name], plan.tensors[name], plan.fine_bits, held.get(name)
-            new = rounded(*own, is_tried=name in tried)
-            new.tensor.digest  # noqa: B018  It is cached, and quickest here, in a thread.
-            return new
+            return rounded(*own, is_tried=name in tried)
 
-        rest = [name for name in distinct if name not in found]
-        found |= zip(rest, parallel.each(advance, rest, size), strict=True)
+        found |= parallel.each_tensor(
+            advance, {name: x.size for name, x in distinct.items() if name not in found}
+        )
         for name, first in ties.items():
             was_tied = name in held and held[name] is held.get(first)
             found[name] = found[first] if was_tied else Rounded(found[first].tensor, [None])

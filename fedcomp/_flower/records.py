@@ -1,5 +1,6 @@
 """Flower's records to arrays and payloads, and back."""
 
+import ctypes
 import functools
 import io
 from collections.abc import Mapping
@@ -53,6 +54,10 @@ _TASKS = {
 }
 _NPY_START = np.lib.format.magic(1, 0)
 _NOT_DONE = 3  # Any legacy status but OK puts a result among the failures.
+# ``bytes(length)`` would fill them with zeros, and hold the GIL meanwhile.
+_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def task_of(message: Message) -> Task:
@@ -216,11 +221,12 @@ def _own_values(held: LatticeTensor) -> tensors.Array:
 
 def to_array(x: tensors.Array) -> Array:
     """Return ``Array(x)``, with a single copy that lets other threads run."""
-    header = tensors.npy_header(TensorSpec.of(x))
-    file = io.BytesIO(bytes(len(header) + x.nbytes))  # It gives up its bytes without copying them.
+    header, flat = tensors.npy_header(TensorSpec.of(x)), tensors.patterns(x)
+    # The file takes over these bytes, and gives them up again, without copying them.
+    file = io.BytesIO(_unfilled_bytes(None, len(header) + x.nbytes))
     file.write(header)
     with file.getbuffer() as buffer:
-        _copy(flat := tensors.patterns(x), np.frombuffer(buffer, flat.dtype, offset=len(header)))
+        _copy(flat, np.frombuffer(buffer, flat.dtype, offset=len(header)))
     return Array(tensors.dtype_name(x.dtype), x.shape, NUMPY, file.getvalue())
 
 

@@ -1,7 +1,7 @@
 """A published tensor is integers on a lattice, so that differences between versions are exact."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import xxhash
@@ -15,6 +15,7 @@ from fedcomp._wire.fields import expect, little_endian
 from fedcomp._wire.frames import read_planes, write_planes
 from fedcomp._wire.integers import add_into, contexts_pay, write_dense, write_matrix
 from fedcomp._wire.layout import Layout
+from fedcomp_kernels import parallel
 from fedcomp_kernels.operands import Centres
 
 from .lattices import EXACT, Cells, Lattice, Stepped
@@ -77,11 +78,14 @@ class LatticeTensor:
         return self.lattice.values(self.integers[::stride], self.tensor_spec.dtype, self.range)
 
     @property
+    def has_centres(self) -> bool:
+        return type(self.lattice) is Cells and self.tensor_spec.dtype == FLOAT32
+
+    @property
     def centres(self) -> Centres | None:
         """Its values as an operand that kernels expand as they read it, if they can be one."""
-        lattice = self.lattice
-        if self._centres is None and type(lattice) is Cells and self.tensor_spec[0] == FLOAT32:
-            self._centres = lattice.centres(self.integers, self.range)
+        if self._centres is None and self.has_centres:
+            self._centres = cast(Cells, self.lattice).centres(self.integers, self.range)
         return self._centres
 
     def moved(
@@ -132,12 +136,21 @@ class LatticeTensor:
     @property
     def digest(self) -> bytes:
         if not self._digest:
-            x = self.integers
-            content = xxhash.xxh3_64_digest((x if x.itemsize == 1 else little_endian(x)).data)
-            self._digest = fingerprint(
-                self.tensor_spec.write(), self.lattice.field, self.bounds, content
-            )
+            self.digest_all([self])
         return self._digest
+
+    @staticmethod
+    def digest_all(tensors: Iterable["LatticeTensor"]) -> None:
+        """Work out the digests that are not known yet. Threads only hash, so they seldom wait."""
+        sizes = {held: held.integers.nbytes for held in tensors if not held._digest}  # noqa: SLF001
+        for held, content in parallel.each_tensor(_hash_of_integers, sizes).items():
+            fields = held.tensor_spec.write(), held.lattice.field, held.bounds
+            held._digest = fingerprint(*fields, content)  # noqa: SLF001
+
+
+def _hash_of_integers(held: LatticeTensor) -> bytes:
+    x = held.integers
+    return xxhash.xxh3_64_digest((x if x.itemsize == 1 else little_endian(x)).data)
 
 
 Version: TypeAlias = Mapping[str, LatticeTensor]
@@ -145,6 +158,7 @@ Version: TypeAlias = Mapping[str, LatticeTensor]
 
 def digest_of(version: Version) -> bytes:
     """A version is named by its content, so no restart or other run can confuse two."""
+    LatticeTensor.digest_all(version.values())
     return fingerprint(*[(name, held.digest) for name, held in version.items()])
 
 

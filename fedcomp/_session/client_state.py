@@ -11,14 +11,13 @@ import numpy as np
 
 from fedcomp import _log as log
 from fedcomp._arrays.batches import fetch
-from fedcomp._arrays.tensors import Tensor, TensorSpec
+from fedcomp._arrays.tensors import Tensor
 from fedcomp._compressors.context import Slot
 from fedcomp._lattice.lattices import read_lattice
 from fedcomp._lattice.tensor import LatticeTensor, Version, digest_of, layout_of
 from fedcomp._wire.envelope import Kind, seal, unseal
 from fedcomp._wire.fields import PayloadError, expect, reading
 from fedcomp._wire.layout import read_layout, write_layout
-from fedcomp_kernels import parallel
 
 from . import state_container
 from .state_container import Buffer
@@ -120,29 +119,27 @@ class _StoredTensor(msgspec.Struct, array_like=True):
     bounds: bytes | None
     width: int
     count: int
-    digest: bytes
 
 
 class _State(msgspec.Struct, array_like=True):
     """A tensor may be a tie. ``residuals`` has, by nonce, each one's tensor, role and array."""
 
     run_id: int
+    digest: bytes | None
     layout: list[Any] | None
     tensors: list[_StoredTensor | int]
     residuals: list[tuple[int | None, list[tuple[str, str, Any]]]]
 
 
 def _write(memory: Memory, run_id: int) -> list[Buffer]:
-    firsts: dict[int, int] = {}
-    state, arrays = _State(run_id, write_layout(layout_of(memory.version), {}), [], []), []
+    firsts, layout = dict[int, int](), write_layout(layout_of(memory.version), {})
+    state, arrays = _State(run_id, memory.digest, layout, [], []), []
     for position, held in enumerate(memory.version.values()):
         if (first := firsts.setdefault(id(held), position)) != position:
             state.tensors.append(first)
             continue
         arrays.append(x := held.integers)
-        state.tensors.append(
-            _StoredTensor(held.lattice.field, held.bounds, x.itemsize, len(x), held.digest)
-        )
+        state.tensors.append(_StoredTensor(held.lattice.field, held.bounds, x.itemsize, len(x)))
     for nonce, residuals in memory.residuals.items():
         owed = fetch({str(i): x for i, x in enumerate(residuals.values())}).values()
         if items := [(*slot, x) for slot, x in zip(residuals, owed, strict=True) if x.any()]:
@@ -154,27 +151,21 @@ def _read(data: Buffer, run_id: int) -> Memory:
     container = state_container.Reader(data)
     state = unseal(container.envelope, Kind.STATE, _State)
     layout = read_layout(state.layout, {})
-    stored = [
-        (tensor_spec, item, container.next_array(item.width, item.count))
-        for tensor_spec, item in zip(layout.values(), state.tensors, strict=True)
-        if not isinstance(item, int)
-    ]
-    own = iter(parallel.each(lambda found: _read_tensor(*found), stored, len(data)))
     held: list[LatticeTensor] = []
-    for item in state.tensors:
-        held.append(held[item] if isinstance(item, int) else next(own))
+    for tensor_spec, item in zip(layout.values(), state.tensors, strict=True):
+        if isinstance(item, int):
+            held.append(held[item])
+        else:
+            integers = container.next_array(item.width, item.count)
+            lattice = read_lattice(item.lattice, tensor_spec)
+            held.append(LatticeTensor(tensor_spec, lattice, integers, item.bounds))
     residuals = {
         nonce: {Slot(name, role): expect(x, np.ndarray, "a residual") for name, role, x in items}
         for nonce, items in state.residuals
         # Runs in one series inherit state, but one run's rounding errors are not another's.
         if state.run_id == run_id
     }
-    return Memory(dict(zip(layout, held, strict=True)), residuals)
-
-
-def _read_tensor(tensor_spec: TensorSpec, stored: _StoredTensor, integers: Any) -> LatticeTensor:
-    lattice = read_lattice(stored.lattice, tensor_spec)
-    held = LatticeTensor(tensor_spec, lattice, integers, stored.bounds)
-    if held.digest != stored.digest:
+    memory = Memory(dict(zip(layout, held, strict=True)), residuals)
+    if memory.digest != state.digest:
         raise PayloadError("a tensor's integers are damaged")
-    return held
+    return memory

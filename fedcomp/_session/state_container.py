@@ -1,7 +1,7 @@
 """A client's state: its envelope, and then the tensors' integers as they lie in memory.
 
-Nothing is copied on the way to or from a file. The envelope has each tensor's digest in place of
-its integers, so the one hash that a client needs anyway also proves that they are whole.
+Nothing is copied on the way to or from a file. The envelope has the version's digest in place of
+the integers, so the one hash that a client needs anyway also proves that they are whole.
 """
 
 import struct

@@ -16,6 +16,7 @@ from fedcomp._lattice.lattices import Range
 from fedcomp._wire.fields import Norm
 from fedcomp._wire.integers import read_positions, write_sparse
 from fedcomp_kernels import parallel
+from fedcomp_kernels.operands import Sketched
 
 UNCHANGED: list[Any] = []
 LONGEST_PARTITION = 40
@@ -69,20 +70,29 @@ class Change(NamedTuple):
         Entries that take these values whatever the base, such as the zeros of a pruned weight.
     """
 
-    update: Array
+    update: Array | Sketched
     within: Range = None
     positions: Array | None = None
     values: Array | float = 0
 
     def onto(self, base: Array | None, server: Array | None = None) -> Array:
         """Return the flat values. With a ``server`` tensor, unchanged entries are taken from it."""
-        start = np.zeros_like(self.update) if base is None else tensors.widen(base).reshape(-1)
-        values = backend.cpu().add_within(start, self.update, *self.within or (-math.inf, math.inf))
+        kernels = backend.cpu()
+        update = kernels.expand(self.update) if isinstance(self.update, Sketched) else self.update
+        start = np.zeros_like(update) if base is None else tensors.widen(base).reshape(-1)
+        values = kernels.add_within(start, update, *self.within or (-math.inf, math.inf))
         if server is not None:
-            values = np.where(self.update == 0, tensors.widen(server).reshape(-1), values)
+            values = np.where(update == 0, tensors.widen(server).reshape(-1), values)
         if self.positions is not None:
             values[self.positions] = np.clip(self.values, *self.within or (-math.inf, math.inf))
         return values
+
+    def add_to(self, total: Array, weight: float) -> None:
+        """Add a multiple of a float32 update to a sum."""
+        if isinstance(self.update, Sketched):
+            backend.cpu().add_sketched(total, self.update, weight)
+        else:
+            backend.cpu().add_weighted(total, self.update, weight)
 
 
 def write_where(flags: Array) -> Any:
@@ -99,7 +109,7 @@ def write_zeros(model: Model) -> dict[str, Any]:
     def write(name: str) -> Any:
         return _write_positions(found[name], tensors.size_of(model[name]))
 
-    return dict(zip(found, parallel.each(write, found, sum(map(len, found.values()))), strict=True))
+    return parallel.each_tensor(write, {name: len(where) for name, where in found.items()})
 
 
 def _write_positions(where: Array, size: int) -> Any:

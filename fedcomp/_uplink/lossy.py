@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcomp._arrays import batches, lines, tensors
+from fedcomp._arrays import backend, batches, lines, tensors
 from fedcomp._arrays.backend import Backend
 from fedcomp._arrays.lines import LineScales
 from fedcomp._arrays.profile import ReplyProfile, profiles
@@ -26,6 +26,7 @@ from fedcomp._wire.bounds import read_bounds
 from fedcomp._wire.fields import PayloadError, expect, expect_list
 from fedcomp._wire.integers import add_multiples
 from fedcomp._wire.steps import finest_step, step_code, step_value
+from fedcomp_kernels.operands import Sketched
 
 from . import blocks
 from .fields import Change, read_where, write_where, write_zeros
@@ -88,19 +89,17 @@ def encode(updates: Mapping[str, Update], context: EncodeContext) -> dict[str, l
 def decode(parts: list[Any], tensor_spec: TensorSpec, scales: LineScales | None) -> Change:
     bounds, zeros, dropped, still, rest, sketch = expect_list(parts, 6, "the lossy values")
     shape, size = tensor_spec.shape, tensor_spec.size
+    within, positions = read_bounds(bounds, tensor_spec.dtype), read_where(zeros, size)
     if dropped is None and sketch is not None:
-        update = _read_block(sketch, still, shape)
-    else:
-        update = _read_rest(rest, size, scales)
-        if sketch is not None:
-            is_kept = np.ones(lines.count(shape), bool)
-            is_kept[read_where(dropped, len(is_kept))] = False
-            rows, columns = map(np.flatnonzero, lines.split(is_kept, shape))
-            block = _read_block(sketch, still, (len(rows), len(columns)))
-            update.reshape(lines.matrix_shape(shape))[np.ix_(rows, columns)] = block
-    return Change(
-        update.reshape(-1), read_bounds(bounds, tensor_spec.dtype), read_where(zeros, size)
-    )
+        return Change(_read_block(sketch, still, shape), within, positions)
+    update = _read_rest(rest, size, scales)
+    if sketch is not None:
+        is_kept = np.ones(lines.count(shape), bool)
+        is_kept[read_where(dropped, len(is_kept))] = False
+        rows, columns = map(np.flatnonzero, lines.split(is_kept, shape))
+        block = backend.cpu().expand(_read_block(sketch, still, own := (len(rows), len(columns))))
+        update.reshape(lines.matrix_shape(shape))[np.ix_(rows, columns)] = block.reshape(own)
+    return Change(update.reshape(-1), within, positions)
 
 
 def _split(updates: Mapping[str, Update], context: EncodeContext) -> dict[str, _Split]:
@@ -173,8 +172,7 @@ def _read_rest(field: object, size: int, scales: LineScales | None) -> Array:
     return update
 
 
-def _read_block(sketch: object, still: object, shape: Shape) -> Array:
-    block = _SKETCH.decompress_array(expect(sketch, list, "the sketch"), shape, _TRACE)
-    if (where := read_where(still, block.size)) is not None:
-        block.reshape(-1)[where] = 0
+def _read_block(sketch: object, still: object, shape: Shape) -> Sketched:
+    block = _SKETCH.read(expect(sketch, list, "the sketch"), shape)
+    block.offset, block.zeros = _TRACE, read_where(still, block.size)
     return block

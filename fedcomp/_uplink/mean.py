@@ -12,6 +12,7 @@ import numpy as np
 
 from fedcomp._arrays import backend
 from fedcomp._arrays.tensors import Array
+from fedcomp_kernels import parallel
 
 from .fields import Change
 
@@ -48,8 +49,8 @@ class RunningMean:
         if change:
             low, high = change.within or (-math.inf, math.inf)
             if found.total is None:
-                found.total = np.zeros(len(change.update), np.float32)
-            backend.cpu().add_weighted(found.total, change.update, reply.weight)
+                found.total = _zeros(len(change.update))
+            change.add_to(found.total, reply.weight)
             if reply.weight:
                 found.low, found.high = min(found.low, low), max(found.high, high)
         elif reply.weight:
@@ -66,6 +67,13 @@ class RunningMean:
             found.low, found.high = min(found.low, exact.min()), max(found.high, exact.max())
         arguments = found.total, weight, exact.reshape(-1), found.low, found.high
         return found.total.reshape(exact.shape) if backend.cpu().add_mean(*arguments) else None
+
+
+def _zeros(size: int) -> Array:
+    """The pages of ``np.zeros`` would each fault twice: when they are read, and when written."""
+    total = np.empty(size, np.float32)
+    parallel.in_pieces(lambda at: total[at].fill(0), size)
+    return total
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,7 +65,7 @@ class Upload:
                 if isinstance(item, list):
                     field = self._parse(names[i], item)
                     if field.treatment is Treatment.LOSSY:
-                        field = Field(*field[:3], noise_of(next(noises, 0)))
+                        field = field._replace(noise=noise_of(next(noises, 0)))
                 else:
                     field = self._tied(names[i], names[expect_int(item, 0, i - 1, "its tie")])
             self.fields[names[i]] = field

@@ -13,6 +13,7 @@ from fedcomp._arrays.tensors import Array, TensorSpec
 from fedcomp._control.plan import Reason, Treatment
 from fedcomp._downlink.publication import Publication
 from fedcomp._tuning import CONTROL, REPLY
+from fedcomp._wire.fields import reading
 from fedcomp_kernels import parallel
 
 from . import clipping
@@ -61,7 +62,8 @@ def checked_update(
         if summand and not norm and _can_be_summed(upload, sent, name):
             change = upload.change(name) if upload.fields[name].treatment else None
             if not change or change.positions is None:
-                summand.mean.add(name, change, summand)
+                with reading(f"tensor {name!r}"):
+                    summand.mean.add(name, change, summand)
                 return True
         values = decode(name)
         if values.nbytes <= _KEPT_BYTES:
@@ -70,7 +72,7 @@ def checked_update(
             log.warn(f"node {node} returned NaN in tensor {name!r:.200}")
         return False
 
-    summed = parallel.each(examine, upload.layout, sum(x.size for x in server.values()))
+    summed = parallel.each_tensor(examine, {name: x.size for name, x in upload.layout.items()})
     final: Callable[[str], Array] = decode
     if norm:
         exact = [name for name, field in upload.fields.items() if not field.treatment]
@@ -79,7 +81,7 @@ def checked_update(
         name: LazyTensor(
             upload.tensor_spec(name), functools.partial(final, name), summand if is_summed else None
         )
-        for name, is_summed in zip(upload.layout, summed, strict=True)
+        for name, is_summed in summed.items()
     }
 
 

@@ -91,9 +91,9 @@ def write_for_many_readers(
 
 def is_rice(coded: Coded) -> bool:
     """Whether all of a field's segments are in Rice codes."""
-    ricecoder = loaded().ricecoder
-    segments = [coded] if isinstance(coded, bytes) else coded
-    return all(x[:1] in (ricecoder.MARK, ricecoder.SHORT_MARK) for x in segments)
+    if isinstance(coded, list):
+        return all(map(is_rice, coded))
+    return coded[:1] in loaded().ricecoder.MARKS
 
 
 def write_segments(
@@ -158,6 +158,13 @@ def read_sparse(coded: object, size: int, *, with_values: bool = True) -> tuple[
 
 def read_positions(coded: object, size: int) -> Array:
     return read_sparse(coded, size, with_values=False)[0]
+
+
+def read_narrow(coded: object, size: int) -> Array | None:
+    """Return all the coded integers as int8, or None if that cannot hold them."""
+    if size <= SEGMENT and type(coded) is bytes and is_rice(coded):
+        return loaded().ricecoder.decode_narrow(coded, size)  # type: ignore[no-any-return]
+    return integers if add_unless_wrapped(integers := np.zeros(size, np.int8), coded) else None
 
 
 def add_into(integers: Array, coded: object) -> Array:

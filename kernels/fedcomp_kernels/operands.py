@@ -108,6 +108,16 @@ class Axis(NamedTuple):
     one_signed: int
 
 
+class Sample(NamedTuple):
+    """The number of a sample's non-zeros, their mean magnitude, and how many of them are within
+    each of two given multiples of their root mean square.
+    """
+
+    non_zeros: int
+    magnitude: float
+    within: tuple[int, int]
+
+
 class ContentSums(NamedTuple):
     """If ``squares`` is not finite, a value is not, or is huge. Nothing else then has a meaning."""
 
@@ -118,6 +128,7 @@ class ContentSums(NamedTuple):
     non_zeros: int
     rows: Axis
     columns: Axis
+    sample: Sample
 
 
 class FloatingGrid(NamedTuple):
@@ -173,28 +184,35 @@ class LineCodes(NamedTuple):
     moving: float
 
 
-class SketchParts(NamedTuple):
-    """All that turns a sketch's sums back into ``size`` values, in ``rows`` of ``width``.
+@dataclass(eq=False, slots=True)
+class Sketched:
+    """The ``size`` values, in ``rows`` of ``width``, that a sketch stands for.
 
     Attributes
     ----------
-    columns, seed, gain
+    sums, seed, gain
         As for ``unfold``.
     outliers
         The positions, the integers and the step that are added to what that gives.
     lines, offset
-        As for ``restore_lines``, which comes last.
+        As for ``restore_lines``, which comes next.
+    zeros
+        Any positions that are then set to zero.
     """
 
     size: int
     rows: int
     width: int
-    columns: int
+    sums: NDArray[Any]
     seed: int
     gain: float
     outliers: tuple[NDArray[Any], NDArray[Any], float]
     lines: tuple[NDArray[Any], ...]
-    offset: float
+    offset: float = 0
+    zeros: NDArray[Any] | None = None
+
+    def __len__(self) -> int:
+        return self.size
 
 
 class Scaled(NamedTuple):

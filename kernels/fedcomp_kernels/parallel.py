@@ -5,7 +5,7 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -50,19 +50,19 @@ def one_thread() -> Iterator[None]:
 
 
 def each(
-    function: Callable[[_Item], _Result], items: Iterable[_Item], values: int, tensors: int = 0
+    function: Callable[[_Item], _Result], items: Iterable[_Item], values: int
 ) -> list[_Result]:
     """Map a function over items that hold this many values in all, keeping their order.
 
-    If each item is several tensors, say how many ``tensors`` there are in all. A call within
-    another gets threads by its share of the values, so that none waits long for one large tensor.
+    A call within another gets threads by its share of the values, so that none waits long for one
+    large tensor.
 
     A generator is drawn only a little ahead of the work, so it can bound its memory. The threads
     end with the call, which makes it safe to fork afterwards.
     """
     count = math.isqrt(values // _A_THREADS_START)
     if isinstance(items, Sized):
-        count = min(count, len(items)) * (values >= _WORTH_A_THREAD * (tensors or len(items)))
+        count = min(count, len(items)) * (values >= _WORTH_A_THREAD * len(items))
     if count <= 1 or (count := min(count, _threads_for(values))) <= 1:
         return [function(item) for item in items]
     share = _local, "threads_a_value", _local.threads_a_value or 2 * threads() / values
@@ -75,6 +75,19 @@ def each(
             if len(running) > 4 * count:
                 results.append(running.popleft().result())
         return results + [future.result() for future in running]
+
+
+def each_tensor(
+    function: Callable[[_Item], _Result], sizes: Mapping[_Item, int]
+) -> dict[_Item, _Result]:
+    """As :func:`each`, over tensors of these sizes. The small ones go first, without threads.
+
+    Each of their brief loops would hand the GIL to another thread, which takes longer than it does.
+    """
+    found = {key: function(key) for key, size in sizes.items() if size < _WORTH_A_THREAD}
+    large = [key for key in sizes if key not in found]
+    found.update(zip(large, each(function, large, sum(sizes[key] for key in large)), strict=True))
+    return {key: found[key] for key in sizes}
 
 
 def in_pieces(function: Callable[[slice], _Result], size: int, width: int = 1) -> list[_Result]:

@@ -9,9 +9,9 @@ import numpy as np
 
 from . import cpu
 from .coders import bitstreams, matrixcoder, rangecoder, ricecoder, tablecoder
-from .copying import copy_all
+from .copying import are_equal, copy_all
 from .cpu.shuffle import shuffled
-from .operands import Centres, Difference, FloatingGrid, SketchParts, WhiteningRule
+from .operands import Centres, Difference, FloatingGrid, Sketched, WhiteningRule
 
 _SIDE = 64
 
@@ -21,7 +21,8 @@ def warm() -> None:
     _measure(x)
     _round(x)
     _code(np.arange(len(x), dtype=np.int32))
-    copy_all([(x.copy().view(np.uint8), x.view(np.uint8))])
+    copy_all(pairs := [(x.copy().view(np.uint8), x.view(np.uint8))])
+    are_equal(pairs)
 
 
 def _measure(x: np.typing.NDArray[np.float32]) -> None:
@@ -37,9 +38,8 @@ def _measure(x: np.typing.NDArray[np.float32]) -> None:
         cpu.all_whole(y, 1.0)
         cpu.has_two_values(y)
         cpu.common_total(y, _SIDE, 1, 1.0)
-        cpu.errors_and_move(y, y, y, 1, 1.0)
-        cpu.content_sums(y, _SIDE, 1)
-        cpu.magnitudes_below(y, (1.0, 1.0))
+        cpu.errors_and_move(y, y, 1, y, 1, 1.0)
+        cpu.content_sums(y, _SIDE, 1, 1, (1.0, 1.0))
         cpu.relative_error(y, y)
         cpu.floating_values(cpu.floating_integers(y, grid), grid, y.dtype)
         cpu.add_within(y, y, -1, 1)
@@ -81,8 +81,10 @@ def _code(positions: np.typing.NDArray[np.int32]) -> None:
         cpu.add_multiples_at(np.zeros(count, np.float32), positions, values, 1)
     rangecoder.decode(rangecoder.encode(positions, positions + 1), count)  # A long stream.
     outliers, lines = (positions[:0], positions[:0], 1), (positions[:0],) * 3
-    parts = SketchParts(count, _SIDE, _SIDE, _SIDE, 0, 1, outliers, lines, 0)
-    cpu.read_sketch(ricecoder.encode(positions, values), parts)
+    sums = ricecoder.decode_narrow(ricecoder.encode(positions, values), count)
+    assert sums is not None
+    sketched = Sketched(count, _SIDE, _SIDE, sums, 0, 1, outliers, lines)
+    cpu.add_sketched(np.zeros(count, np.float32), sketched, 1)
     ricecoder.locate(ricecoder.encode(positions, values), count)
     bitstreams.unpack(bitstreams.pack(positions, 16), 16, count)
     shuffled(np.arange(count), count, 0)

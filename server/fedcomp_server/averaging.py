@@ -1,6 +1,7 @@
 """Serves Flower's own weighted mean from the sums that were taken as the replies arrived."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,8 +62,8 @@ def _means(contents: Sequence[RecordDict], key: str) -> dict[str, Array]:
         return None if x is None else records.to_array(x)
 
     (first,) = found[0]
-    results = parallel.each(mean, first, records.serialised_bytes(first) // 4)
-    return {name: x for name, x in zip(first, results, strict=True) if x is not None}
+    results = parallel.each_tensor(mean, {name: math.prod(x.shape) for name, x in first.items()})
+    return {name: x for name, x in results.items() if x is not None}
 
 
 def _with_means(reply: Message, means: dict[str, Array], *, drops: bool) -> Message:

@@ -8,6 +8,7 @@ from fedcomp._compressors.parts import normal_rounding
 from fedcomp._compressors.sketch import Sketch
 from fedcomp_kernels import cpu
 from fedcomp_kernels.coders import rangecoder, ricecoder
+from fedcomp_kernels.operands import Sketched
 from helpers import normal, relative_error, round_trip
 
 SPECS = ["sketch(bits=2)", "sketch(bits=0.3)", "sketch(bits=0.05)", "fold(1)", "fold(16)"]
@@ -71,18 +72,33 @@ def test_scales_by_line_lower_the_noise_at_one_rate():
 
 @pytest.mark.parametrize("bits", [0.1, 0.5, 1])
 @pytest.mark.parametrize("shape", [(301, 257), (70_001,), (64, 33, 5, 5)])
-def test_decoding_in_one_call_gives_the_bits_of_the_separate_passes(shape, bits, monkeypatch):
+def test_adding_a_sketch_to_a_sum_adds_its_values(shape, bits):
     x = normal(*shape) * np.exp(normal(shape[0], *[1] * (len(shape) - 1), seed=1, scale=0.3))
-    x[1], x.flat[-1] = 0, 90
-    data, read, found = fedcomp.encode({"w": x}, f"sketch({bits})", seed=0), cpu.read_sketch, []
-    monkeypatch.setattr(cpu, "read_sketch", lambda *given: found.append(read(*given)))
-    separately = fedcomp.decode(data)["w"]
-    ((values, peak),) = found
-    assert values.tobytes() == separately.tobytes()
-    assert peak == abs(separately).max()
+    x[1] = 0
+    sketched = Sketch().read(Sketch(bits).compress_array(x, 0), shape)
+    outliers, before = np.array([0, 700, x.size - 1]), normal(x.size, seed=2)
+    sketched.outliers = outliers, np.array([3, -200, 9]), 0.5
+    sketched.offset, sketched.zeros = 0.25, np.array([0, 699, x.size // 2])
+    cpu.add_sketched(total := before.copy(), sketched, 3)
+    expected = before + 3 * cpu.expand(sketched)
+    np.testing.assert_allclose(total[outliers], expected[outliers], 1e-5, 1e-4)
+    np.testing.assert_array_equal(np.delete(total, outliers), np.delete(expected, outliers))
+    np.testing.assert_array_equal(total[sketched.zeros], before[sketched.zeros])
 
 
-def test_sums_beyond_a_byte_are_left_to_the_separate_passes():
+@pytest.mark.parametrize(
+    ("gain", "level", "step", "code"),
+    [(3e38, 1, 1, 0), (3e38, 1, 1, -60), (1e30, 1, 1, 60), (1, 2**40, 1e30, 0), (1, 9, 1e38, -60)],
+)
+def test_a_sketch_that_overflows_is_refused_however_little_it_counts(gain, level, step, code):
+    lines = np.arange(128), np.full(128, code), np.zeros(0, int)
+    outliers = np.array([5]), np.array([level]), step
+    sketched = Sketched(4096, 64, 64, np.ones(4096, np.int8), 0, gain, outliers, lines)
+    with pytest.raises(ValueError, match="not finite"):
+        cpu.add_sketched(np.zeros(4096, np.float32), sketched, 2.0**-20)
+
+
+def test_sums_beyond_a_byte_decode_alike_in_either_coder():
     at = np.arange(0, 4096, 3)
     decoded = [
         Sketch().decompress_array([0, 64, 0x3F80, None, None, coder.encode(at, at + 1)], (64, 64))

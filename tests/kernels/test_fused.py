@@ -12,7 +12,7 @@ from helpers import assert_identical, normal
 def test_sums_over_a_tensor_and_its_lines(dtype):
     x = (normal(37, 301) * (normal(37, 301, seed=1) > 0)).astype(dtype)
     x[3], x[:, 7], x[5] = 0, abs(x[:, 7]), -abs(x[5])
-    found, wide = cpu.content_sums(x.reshape(-1), 301, 18), x.astype(float)
+    found, wide = cpu.content_sums(x.reshape(-1), 301, 18, 1, (1.0, 1.0)), x.astype(float)
     expected = x.min(), x.max(), wide.sum(), np.sum(wide**2), np.count_nonzero(x)
     assert found[:5] == pytest.approx(expected)
     for axis, lines in (1, found.rows), (0, found.columns):
@@ -25,11 +25,13 @@ def test_sums_over_a_tensor_and_its_lines(dtype):
         assert lines[1:] == pytest.approx(expected)
 
 
-def test_counting_small_magnitudes():
+@pytest.mark.parametrize("stride", [1, 7])
+def test_counting_a_samples_small_magnitudes(stride):
     x = normal(5001) * (normal(5001, seed=1) > 0)
-    sizes = abs(x[x != 0]).astype(float)
+    sizes = abs(x[::stride][x[::stride] != 0]).astype(float)
     counts = tuple(np.sum(sizes <= share * np.sqrt(np.mean(sizes**2))) for share in (0.5, 0.01))
-    assert cpu.magnitudes_below(x, (0.5, 0.01)) == (len(sizes), pytest.approx(sizes.mean()), counts)
+    found = cpu.content_sums(x, 256, 1, stride, (0.5, 0.01)).sample
+    assert found == (len(sizes), pytest.approx(sizes.mean()), counts)
 
 
 def test_restoring_lines():

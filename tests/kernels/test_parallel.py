@@ -54,6 +54,19 @@ def test_only_a_large_share_of_the_work_gets_threads_of_its_own():
     assert (len(set(large)), len(set(small))) == (4, 1)
 
 
+def test_small_tensors_are_done_first_on_the_callers_thread():
+    barrier, order = threading.Barrier(2, timeout=30), []
+
+    def work(name):
+        order.append(name)
+        return barrier.wait() * 0 if name.isupper() else threading.get_ident()
+
+    found = parallel.each_tensor(work, {"A": LARGE, "b": 9, "C": LARGE, "d": 0})
+    caller = threading.get_ident()
+    assert list(found.items()) == [("A", 0), ("b", caller), ("C", 0), ("d", caller)]
+    assert order[:2] == ["b", "d"]
+
+
 @pytest.mark.parametrize("kind", [ValueError, IndexError])
 def test_the_error_is_that_of_the_first_item_that_fails(kind):
     later_one_failed = threading.Event()
@@ -89,16 +102,20 @@ def test_pieces_give_what_the_whole_tensor_gives(last, monkeypatch):
         assert_identical(found, expected)
 
 
-def test_runs_of_bytes_are_copied_across_the_threads_shares(monkeypatch):
+def test_runs_of_bytes_are_copied_and_compared_across_the_threads_shares(monkeypatch):
     for owner, name in (parallel, "_A_THREADS_START"), (parallel, "_WORTH_A_THREAD"):
         monkeypatch.setattr(owner, name, 1)
     monkeypatch.setattr(copying, "_SHARE", 100)
     source, found = np.random.default_rng(0).integers(1, 256, 999, np.uint8), np.zeros(999, "u1")
     runs, expected = [slice(3, 103), slice(110, 111), slice(120, 120), slice(200, 777)], found * 0
-    copying.copy_all([(found[run], source[1:][run]) for run in runs])
+    copying.copy_all(pairs := [(found[run], source[1:][run]) for run in runs])
     for run in runs:
         expected[run] = source[1:][run]
     assert_identical(found, expected)
+    for at in 3, 102, 110, 200, 776, 998:
+        found[at] ^= 1
+        assert copying.are_equal(pairs) == (at > 777)
+        found[at] ^= 1
     for wrong in source[:8], source[:18:2]:
         with pytest.raises(ValueError, match="contiguous arrays of one length"):
             copying.copy_all([(found[:9], wrong)])

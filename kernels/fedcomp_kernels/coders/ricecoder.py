@@ -29,7 +29,7 @@ from fedcomp_kernels.vectors import (
 from fedcomp_kernels.vectors import total as lanes_total
 
 # No stream of the range coder starts with these bytes. The second is for a short header.
-MARK, SHORT_MARK = b"\xc2", b"\xc3"
+MARKS = MARK, SHORT_MARK = b"\xc2", b"\xc3"
 LARGEST = 2**15
 # The mark, the counts of non-zeros and of large ones, and the bytes of each list's quotients.
 _HEADERS = {MARK: struct.Struct("<c5I"), SHORT_MARK: struct.Struct("<c5H")}
@@ -72,7 +72,7 @@ def read_header(data: bytes, size: int) -> tuple[int, ...]:
     return header.size, count, large, *lengths
 
 
-def padded(data: bytes) -> NDArray[np.uint8]:
+def _padded(data: bytes) -> NDArray[np.uint8]:
     """Return a stream as the loops read it."""
     return np.frombuffer(data + bytes(_PADDING), uint8)
 
@@ -84,10 +84,18 @@ def decode(
     if not with_values:
         raise ValueError("the stream has values where none belong")
     header = read_header(data, size)
-    is_whole, positions, values = decode_loop(padded(data), size, header)
+    is_whole, positions, values = _decode(_padded(data), size, header)
     if not is_whole:
         raise ValueError(f"the stream does not end where a tensor of {size} values does")
     return positions, values
+
+
+def decode_narrow(data: bytes, size: int) -> NDArray[np.int8] | None:
+    """As :func:`decode`, but return all the integers, or None if a byte cannot hold them."""
+    is_whole, fits, integers = _decode_narrow(_padded(data), size, read_header(data, size))
+    if not is_whole:
+        raise ValueError(f"the stream does not end where a tensor of {size} values does")
+    return integers if fits else None
 
 
 def locate(data: bytes, size: int) -> tuple[tuple[int, ...], NDArray[np.int64]]:
@@ -97,7 +105,7 @@ def locate(data: bytes, size: int) -> tuple[tuple[int, ...], NDArray[np.int64]]:
     Raises ValueError unless they all lie within the stream.
     """
     header = read_header(data, size)
-    is_whole, blocks = _locate(padded(data), header)
+    is_whole, blocks = _locate(_padded(data), header)
     if not is_whole:
         raise ValueError("the stream's lists do not fit its length")
     return header, blocks
@@ -263,7 +271,7 @@ def _read(data: Any, start: Any, length: Any, count: Any, sums: Any) -> Any:
 
 
 @compiled
-def decode_loop(data: Any, size: int, header: Any) -> tuple[bool, Any, Any]:
+def _decode(data: Any, size: int, header: Any) -> tuple[bool, Any, Any]:
     """The first result says that all positions are in the tensor, and the stream ends well."""
     signs, count, large = header[:3]
     positions, values = np.empty(count + LANES, int32), np.empty(count, int32)
@@ -280,6 +288,16 @@ def decode_loop(data: Any, size: int, header: Any) -> tuple[bool, Any, Any]:
     for i in range(large):
         values[places[i]] *= excesses[i] - (excesses[i - 1] if i else -1) + 1
     return True, positions[:count], values
+
+
+@compiled
+def _decode_narrow(data: Any, size: int, header: Any) -> tuple[bool, bool, Any]:
+    is_whole, positions, values = _decode(data, size, header)
+    integers, fits = np.zeros(size, np.int8), True
+    for i in range(len(positions) * is_whole):
+        integers[uint64(positions[i])] = values[i]
+        fits &= np.int8(values[i]) == values[i]
+    return is_whole, fits, integers
 
 
 @inlined

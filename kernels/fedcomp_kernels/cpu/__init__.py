@@ -18,7 +18,7 @@ from fedcomp_kernels.operands import RUN, MagnitudeStats, Segment, Sparse
 from fedcomp_kernels.reference import Bytes, Floats, largest, packed_size, top_level
 
 from . import loops
-from .content import content_sums, magnitudes_below
+from .content import content_sums
 from .floating import floating_integers, floating_values
 from .folding import fold, fold_and_round, unfold
 from .integers import (
@@ -33,7 +33,7 @@ from .reading import find_zeros, materialize
 from .relations import all_near, all_whole, common_total, has_two_values
 from .response import errors_and_move, regress, relative_error
 from .scaling import scale_lines, take_outliers
-from .sketch_reader import read_sketch
+from .sketch_reader import add_sketched, expand
 from .sums import change_sums, reply_sums
 from .updates import add_mean, add_weighted, add_within
 from .whitening import line_codes, restore_lines
@@ -43,6 +43,7 @@ __all__ = [
     "add_at",
     "add_mean",
     "add_multiples_at",
+    "add_sketched",
     "add_weighted",
     "add_within",
     "all_near",
@@ -55,6 +56,7 @@ __all__ = [
     "content_sums",
     "dot",
     "errors_and_move",
+    "expand",
     "find_zeros",
     "floating_integers",
     "floating_values",
@@ -65,13 +67,11 @@ __all__ = [
     "largest",
     "line_codes",
     "magnitude_stats_all",
-    "magnitudes_below",
     "materialize",
     "multiples",
     "pack_bits",
     "quantize_all",
     "quantize_pack",
-    "read_sketch",
     "regress",
     "relative_error",
     "reply_sums",

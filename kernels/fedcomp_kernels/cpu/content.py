@@ -10,8 +10,8 @@ import numpy as np
 from numpy import float64, int32, int64
 from numpy.typing import NDArray
 
-from fedcomp_kernels.jit import brief, compiled, inlined, readable
-from fedcomp_kernels.operands import Axis, ContentSums
+from fedcomp_kernels.jit import compiled, inlined, readable
+from fedcomp_kernels.operands import Axis, ContentSums, Sample
 from fedcomp_kernels.vectors import (
     LANES,
     convert,
@@ -25,23 +25,18 @@ from fedcomp_kernels.vectors import (
     where,
 )
 
+from .reading import strided
+
 # One count has a line's non-zeros in its low half, and its positive values in its high half.
 _POSITIVE = 2**32
 
 
-def content_sums(x: NDArray[np.floating[Any]], width: int, enough: int) -> ContentSums:
-    """A line is long if it has ``enough`` non-zeros."""
-    *totals, rows, columns = _content_sums(readable(x), width, enough)
-    return ContentSums._make([*totals, Axis._make(rows), Axis._make(columns)])
-
-
-def magnitudes_below(
-    x: NDArray[np.floating[Any]], factors: tuple[float, float]
-) -> tuple[int, float, tuple[int, int]]:
-    """Return the count of the non-zeros and their mean magnitude, and how many of them are within
-    each multiple of their root mean square.
-    """
-    return _magnitudes_below(readable(x), factors)
+def content_sums(
+    x: NDArray[np.floating[Any]], width: int, enough: int, stride: int, factors: tuple[float, float]
+) -> ContentSums:
+    """A line is long if it has ``enough`` non-zeros. The sample has every ``stride``-th value."""
+    *totals, rows, columns, sample = _content_sums(readable(x), width, enough, stride, factors)
+    return ContentSums._make([*totals, Axis._make(rows), Axis._make(columns), Sample._make(sample)])
 
 
 @inlined
@@ -59,7 +54,7 @@ def _axis(masses: Any, counts: Any, enough: int) -> Any:
 
 
 @compiled
-def _content_sums(x: Any, width: int, enough: int) -> Any:
+def _content_sums(x: Any, width: int, enough: int, stride: int, factors: Any) -> Any:
     height, first = -(-len(x) // width), full(x[0])
     row_masses, row_counts = np.empty(height), np.empty(height, int64)
     masses, counts = np.zeros(width + LANES), np.zeros(width + LANES, int64)
@@ -80,11 +75,12 @@ def _content_sums(x: Any, width: int, enough: int) -> Any:
     rows = row_masses, *_axis(row_masses, row_counts, enough)
     columns = masses[:width], *_axis(masses[:width], counts, enough)
     ends = float(smallest(low)), float(largest(high))
-    return *ends, total(sums), total(squares), non_zeros, rows, columns
+    sample = _sample(strided(x, stride), factors)
+    return *ends, total(sums), total(squares), non_zeros, rows, columns, sample
 
 
-@brief
-def _magnitudes_below(x: Any, factors: Any) -> tuple[int, float, tuple[int, int]]:
+@inlined
+def _sample(x: Any, factors: Any) -> Any:
     mass = squares = full(0.0)
     counts = first = second = full(int32(0))
     for i in range(0, len(x), LANES):

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from fedcomp_kernels import noise, parallel
 from fedcomp_kernels.folding import ORTHONORMAL, ROWS, SHIFT_SEED, SIGNS_IN_A_WORD
-from fedcomp_kernels.jit import compiled, inlined, readable
-from fedcomp_kernels.operands import Sparse
+from fedcomp_kernels.jit import compiled, inlined, readable, writable
+from fedcomp_kernels.operands import Sketched, Sparse
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.sketching import in_segments
 from fedcomp_kernels.vectors import LANES, convert, full, load, rint, store, total, view
@@ -53,20 +53,25 @@ def unfold(sums: Any, count: int, seed: int, gain: float = 1) -> Floats:
     """The sums may be integers, and are multiplied by ``gain`` as they are read."""
     values = np.empty(count, float32)
     arguments = float(gain), readable(sums), values
-    _run(unfold_loop, arguments, count, len(sums) // ROWS, seed)
+    _run(_unfold, arguments, count, len(sums) // ROWS, seed)
     return values
 
 
-def halves_of(seed: int) -> tuple[int, int]:
-    """Return a seed in one type, whatever its size."""
-    return seed >> 32, seed & 2**32 - 1
+def add_unfolded(total: Floats, weight: float, x: Sketched, scales: Floats) -> None:
+    """Add a multiple of what ``unfold`` and ``restore_lines`` give, without writing that out.
+
+    ``scales`` has a factor for each row, and then for each column.
+    """
+    terms = float(weight), float(x.gain), float(x.offset), x.rows, x.width
+    arguments = writable(total), readable(x.sums), scales, terms
+    _run(_add_unfolded, arguments, len(total), len(x.sums) // ROWS, x.seed)
 
 
 def _run(
     loop: Callable[..., Any], arguments: tuple[Any, ...], count: int, columns: int, seed: int
 ) -> list[Any]:
     """Call a loop for each range of columns."""
-    halves = halves_of(seed)
+    halves = seed >> 32, seed & 2**32 - 1  # They have one type, whatever the seed's size.
     if columns <= _COLUMNS_OF_A_TASK:
         return [loop(*arguments, 0, columns, columns, halves)]
 
@@ -238,29 +243,69 @@ def _fold_and_round(x: Any, factor: float, low: int, high: int, columns: int, ha
     return positions, integers, ends, total(overlap)
 
 
+@inlined
+def _unfold_tile(tile: Any, sums: Any, gain: float, start: Any, width: Any, columns: Any) -> None:
+    for row in range(ROWS):
+        for i in range(0, width, LANES):
+            found = convert(load(sums, row * columns + start + i, width - i), float32)
+            store(tile, row * _TILE_STRIDE + i, LANES, found * gain)
+        if row % 8 == 7:
+            _three_stages(tile, row - 7, 1, width)
+    for group in range(8):
+        _three_stages(tile, group, 8, width)
+
+
+@inlined
+def _unfolded(tile: Any, words: Any, number: Any, at: Any, count: Any) -> Any:
+    """Return a vector of a slice's values."""
+    values = load(tile, number % ROWS * _TILE_STRIDE + at, count) * ORTHONORMAL
+    return _signed(values, load(words, at, count), number)
+
+
 @compiled
-def unfold_loop(
-    gain: float, sums: Any, x: Any, low: int, high: int, columns: int, halves: Any
-) -> None:
+def _unfold(gain: float, sums: Any, x: Any, low: int, high: int, columns: int, halves: Any) -> None:
     tile, words = _new_tile(), np.empty(_TILE, uint32)
     _, offsets, first, second = _layout(len(x), columns, halves)
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
-        for row in range(ROWS):
-            for i in range(0, width, LANES):
-                found = convert(load(sums, row * columns + start + i, width - i), float32)
-                store(tile, row * _TILE_STRIDE + i, LANES, found * gain)
-            if row % 8 == 7:
-                _three_stages(tile, row - 7, 1, width)
-        for group in range(8):
-            _three_stages(tile, group, 8, width)
+        _unfold_tile(tile, sums, gain, start, width, columns)
         for number in range(len(offsets)):
             if number % SIGNS_IN_A_WORD == 0:
                 index = number // SIGNS_IN_A_WORD * columns + start
                 _draw_signs(words, width, index, first, second)
-            row = number % ROWS * _TILE_STRIDE
             for at, place, length in _runs(len(x), columns, number, start + offsets[number], width):
                 for i in range(0, length, LANES):
                     count = length - i
-                    values = load(tile, row + at + i, count) * ORTHONORMAL
-                    store(x, place + i, count, _signed(values, load(words, at + i, count), number))
+                    store(x, place + i, count, _unfolded(tile, words, number, at + i, count))
+
+
+@compiled
+def _add_unfolded(
+    x: Any, sums: Any, scales: Any, terms: Any, low: int, high: int, columns: int, halves: Any
+) -> None:
+    tile, words, gain = _new_tile(), np.empty(_TILE, uint32), terms[1]
+    _, offsets, first, second = _layout(len(x), columns, halves)
+    for start in range(low, high, _TILE):
+        width = min(_TILE, high - start)
+        _unfold_tile(tile, sums, gain, start, width, columns)
+        for number in range(len(offsets)):
+            if number % SIGNS_IN_A_WORD == 0:
+                index = number // SIGNS_IN_A_WORD * columns + start
+                _draw_signs(words, width, index, first, second)
+            for run in _runs(len(x), columns, number, start + offsets[number], width):
+                _add_run(x, tile, words, number, run, scales, terms)
+
+
+@inlined
+def _add_run(x: Any, tile: Any, words: Any, number: Any, run: Any, scales: Any, terms: Any) -> None:
+    """A run goes through the tensor's rows in turn."""
+    (at, place, length), (weight, _, offset, rows, width) = run, terms
+    row, column = divmod(place, width)
+    while length > 0:
+        part, factor = min(length, width - column), scales[row]
+        for i in range(0, part, LANES):
+            count = part - i
+            values = _unfolded(tile, words, number, at + i, count) * factor
+            values = values * load(scales, rows + column + i, count) + offset
+            store(x, place + i, count, load(x, place + i, count) + values * weight)
+        at, place, length, row, column = at + part, place + part, length - part, row + 1, 0

@@ -27,7 +27,7 @@ def add_at(target: NDArray[Any], positions: NDArray[Any], values: NDArray[Any]) 
     """Add integers at distinct positions, in place. Return False if any sum has wrapped around."""
     if len(values) != len(positions) or (len(positions) and positions[-1] >= len(target)):
         raise ValueError(f"the positions do not fit {len(values)} values, or {len(target)} places")
-    return add_at_loop(writable(target), readable(positions, int32), readable(values))
+    return _add_at(writable(target), readable(positions, int32), readable(values))
 
 
 def add_multiples_at(
@@ -39,7 +39,7 @@ def add_multiples_at(
             f"the positions do not fit {len(integers)} values, or {len(target)} places"
         )
     levels = readable(integers)
-    add_multiples_at_loop(writable(target), readable(positions, int32), levels, float32(step))
+    _add_multiples_at(writable(target), readable(positions, int32), levels, float32(step))
 
 
 def cells(x: Floats, step: float, has_zeros: bool) -> NDArray[np.int32]:
@@ -88,7 +88,7 @@ def _multiples(integers: Any, step: Any, values: Any) -> None:
 
 
 @compiled
-def add_at_loop(target: Any, positions: Any, values: Any) -> bool:
+def _add_at(target: Any, positions: Any, values: Any) -> bool:
     fits = True
     for i in range(len(positions)):
         at = uint64(positions[i])
@@ -99,7 +99,7 @@ def add_at_loop(target: Any, positions: Any, values: Any) -> bool:
 
 
 @compiled
-def add_multiples_at_loop(target: Any, positions: Any, integers: Any, step: Any) -> None:
+def _add_multiples_at(target: Any, positions: Any, integers: Any, step: Any) -> None:
     for i in range(len(positions)):
         target[uint64(positions[i])] += float32(integers[i]) * step
 

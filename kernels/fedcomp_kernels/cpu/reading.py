@@ -27,11 +27,12 @@ def materialize(x: Any, part: Any = slice(None)) -> Floats:
         return reference.subtract(x, part, materialize(x.base, part))
     if not isinstance(x, Centres):
         return np.asarray(x[part], float32)
-    if x.scales and not (isinstance(part, slice) and part == slice(None)):
+    if not isinstance(part, slice) or (x.scales and part != slice(None)):
         return reference.materialize(x, part)
-    integers = readable(x.integers[part])
+    integers, stride = readable(x.integers[part.start : part.stop]), part.step or 1
     rows, columns = (readable(y, float32) for y in x.scales) if x.scales else _NO_BASE[:1] * 2
-    _centres(integers, _rule(x), rows, columns, values := np.empty(len(integers), float32))
+    values = np.empty(-(-len(integers) // stride), float32)
+    _centres(integers, stride, _rule(x), rows, columns, values)
     return values
 
 
@@ -83,7 +84,19 @@ def read(x: Any, base: Any, rule: Any, at: Any, count: Any) -> Any:
 
 
 @compiled
-def _centres(integers: Any, rule: Any, rows: Any, columns: Any, values: Any) -> None:
+def strided(x: Any, stride: int) -> Any:
+    """Return every ``stride``-th item, contiguous. NumPy would let go of the GIL just for that."""
+    if stride == 1:
+        return x
+    found = np.empty(-(-len(x) // stride), x.dtype)
+    for i in range(len(found)):
+        found[i] = x[uint64(i * stride)]
+    return found
+
+
+@compiled
+def _centres(held: Any, stride: int, rule: Any, rows: Any, columns: Any, values: Any) -> None:
+    integers = strided(held, stride)
     width = len(columns) or max(len(integers), 1)
     for row in range(-(-len(integers) // width)):
         start = row * width

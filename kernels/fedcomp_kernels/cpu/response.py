@@ -12,6 +12,8 @@ from fedcomp_kernels.jit import brief, compiled, inlined, readable
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import LANES, convert, floor, full, load, store, total, where
 
+from .reading import strided
+
 _LARGEST = float(np.finfo(float32).max)
 
 
@@ -38,20 +40,20 @@ class Regression(NamedTuple):
 
 
 def errors_and_move(
-    old: NDArray[Any], sent: NDArray[Any], new: NDArray[Any], steps: Any, unit: float
+    old: NDArray[Any], new: NDArray[Any], stride: int, sent: NDArray[Any], steps: Any, unit: float
 ) -> Floats:
     """Return three rows, over ``unit``: the error of rounding ``old`` to the nearest centre of a
     cell, the error of what was ``sent`` for it, and its move to ``new``.
 
-    ``steps`` is the cells' width, for all values or for each. If it is 0, the errors are the same.
+    They are for every ``stride``-th value, which is all that ``sent`` has. ``steps`` is the cells'
+    width, for all of those or for each. If it is 0, the errors are the same.
     """
-    each = readable(np.array(steps, ndmin=1, copy=None), float64)
-    if not len(old) == len(sent) == len(new) or len(each) not in (1, len(old)):
-        raise ValueError(f"samples of {len(old)}, {len(sent)} and {len(new)} values do not match")
-    kind, rows = np.result_type(old, sent, new).type, np.empty((3, len(old)), float32)
-    _errors_and_move(
-        readable(old, kind), readable(sent, kind), readable(new, kind), each, unit, rows
-    )
+    each, count = readable(np.array(steps, ndmin=1, copy=None), float64), -(-len(old) // stride)
+    if len(old) != len(new) or len(sent) != count or len(each) not in (1, count):
+        raise ValueError(f"{len(old)} and {len(new)} values do not match a sample of {len(sent)}")
+    kind, rows = np.result_type(old, sent, new).type, np.empty((3, count), float32)
+    both = readable(old, kind), readable(new, kind)
+    _errors_and_move(both, stride, readable(sent, kind), each, unit, rows)
     return rows
 
 
@@ -91,8 +93,9 @@ def _relative_error(x: Any, estimate: Any) -> float:
     return math.sqrt(total(errors) / total(squares)) if 0 < total(squares) < math.inf else 0.0
 
 
-@brief
-def _errors_and_move(old: Any, sent: Any, new: Any, steps: Any, unit: float, rows: Any) -> None:
+@compiled
+def _errors_and_move(both: Any, stride: int, sent: Any, steps: Any, unit: float, rows: Any) -> None:
+    old, new = strided(both[0], stride), strided(both[1], stride)
     nearest, errors, moves, scale = rows[0], rows[1], rows[2], 1 / unit
     inverse = 1 / steps[0]
     for i in range(0, len(old), LANES):

@@ -1,51 +1,69 @@
-"""Decodes a usual sketch in one call, which lets go of the GIL once rather than for each pass."""
+"""Turns a sketch back into values, or adds those to a sum without writing them out."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy import float32, int8, int32, int64
-from numpy.typing import NDArray
 
-from fedcomp_kernels import parallel
-from fedcomp_kernels.coders import ricecoder
 from fedcomp_kernels.folding import ROWS
-from fedcomp_kernels.jit import compiled, readable
-from fedcomp_kernels.operands import SketchParts
+from fedcomp_kernels.jit import brief, readable, writable
+from fedcomp_kernels.operands import Sketched
 from fedcomp_kernels.reference import Floats
 
-from .folding import halves_of, unfold_loop
-from .integers import add_at_loop, add_multiples_at_loop
-from .whitening import line_lists, restore_lines_loop
+from .folding import add_unfolded, unfold
+from .integers import add_multiples_at
+from .updates import add_weighted
+from .whitening import line_scales, restore_lines
+
+# Nothing that is worked out from sums of one byte exceeds this multiple of their gain.
+_LARGEST_UNFOLDED = ROWS * 2**7
+_SAFE = 2.0**120
 
 
-def read_sketch(stream: bytes, parts: SketchParts) -> tuple[Floats, float] | None:
-    """Return the flat values and their peak, to the same bits as the separate passes.
-
-    Those must do it if this returns None: for a tensor that threads should share, sums beyond a
-    byte, or a fault, which they can name. ``stream`` has the sums in Rice codes.
-    """
-    if parts.size > parallel.PIECE or parts.rows * parts.width < parts.size:
-        return None
-    at, levels, step = parts.outliers
-    if len(at) != len(levels) or (len(at) and at[-1] >= parts.size):
-        return None
-    peak = _read_sketch(
-        (ricecoder.padded(stream), ricecoder.read_header(stream, ROWS * parts.columns)),
-        (parts.columns, halves_of(parts.seed), float(parts.gain)),
-        (readable(at, int32), readable(levels, int64), float32(step)),
-        (parts.rows, parts.width, *line_lists(parts.lines), float(parts.offset)),
-        values := np.empty(parts.size, float32),
-    )
-    return None if peak < 0 else (values, peak)
+def expand(x: Sketched) -> Floats:
+    """Return the flat values. Raises ValueError unless they are finite."""
+    values = unfold(x.sums, x.size, x.seed, x.gain)
+    add_multiples_at(values, *x.outliers)
+    if not math.isfinite(restore_lines(values, x.rows, x.width, x.lines, x.offset)):
+        raise ValueError("the values are not finite")
+    if x.zeros is not None:
+        values[x.zeros] = 0
+    return values
 
 
-@compiled
-def _read_sketch(coded: Any, folding: Any, outliers: Any, lines: Any, x: NDArray[Any]) -> float:
-    (data, header), (columns, halves, gain) = coded, folding
-    sums = np.zeros(ROWS * columns, int8)
-    is_whole, positions, levels = ricecoder.decode_loop(data, len(sums), header)
-    if not (is_whole and add_at_loop(sums, positions, levels)):
-        return -1
-    unfold_loop(gain, sums, x, 0, columns, columns, halves)
-    add_multiples_at_loop(x, *outliers)
-    return restore_lines_loop(x, 0, *lines)
+def add_sketched(total: Floats, x: Sketched, weight: float) -> None:
+    """As ``add_weighted`` of :func:`expand`, but for the last bits at the outliers."""
+    at, levels = readable(x.outliers[0], int32), readable(x.outliers[1], int64)
+    fits = len(at) == len(levels) and not (len(at) and at[-1] >= x.size)
+    if not (fits and len(total) == x.size <= x.rows * x.width):
+        raise ValueError(f"a sketch's parts do not fit {len(total)} values")
+    scales, step = line_scales(x.lines, x.rows + x.width), float(x.outliers[2])
+    if x.sums.dtype != int8 or not _is_surely_finite(float(x.gain), levels, step, scales):
+        add_weighted(total, expand(x), weight)
+        return
+    kept = None if x.zeros is None else total[x.zeros]
+    add_unfolded(total, weight, x, scales)
+    _add_outliers(writable(total), float(weight), at, levels, step, scales, x.rows, x.width)
+    if kept is not None:
+        total[x.zeros] = kept
+
+
+@brief
+def _is_surely_finite(gain: float, levels: Any, step: float, scales: Any) -> bool:
+    """A sum would hide a value that overflows, which :func:`expand` must refuse."""
+    level, scale = 0.0, float32(1)
+    for found in levels:
+        level = max(level, abs(np.float64(found)))
+    for found in scales:
+        scale = max(scale, found)
+    return bool((_LARGEST_UNFOLDED * gain + level * step) * scale * scale < _SAFE)
+
+
+@brief
+def _add_outliers(
+    total: Any, weight: float, at: Any, levels: Any, step: float, scales: Any, rows: int, width: int
+) -> None:
+    for i in range(len(at)):
+        row, column = divmod(at[i], width)
+        total[at[i]] += weight * levels[i] * step * scales[row] * scales[rows + column]

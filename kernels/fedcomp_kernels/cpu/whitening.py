@@ -31,32 +31,32 @@ def line_codes(
     return LineCodes._make(found)
 
 
-def restore_lines(
-    x: Floats, rows: int, width: int, listed: tuple[NDArray[Any], ...], offset: float
-) -> float:
-    """Scale a flat tensor in place, and add an offset. Return its new peak.
-
-    ``listed`` has the lines with codes, those codes, and the lines that are still.
-    """
-    if rows * width < len(x):
-        raise ValueError(f"{rows} rows of {width} do not hold {len(x)} values")
-    lists = line_lists(listed)
-
-    def restore(at: slice) -> float:
-        return restore_lines_loop(writable(x[at]), at.start, rows, width, *lists, float(offset))
-
-    peaks = parallel.in_pieces(restore, len(x), width)
-    if peaks[0] < 0:
-        raise ValueError(f"a scale's code is beyond {_LARGEST_CODE}, or its line does not exist")
-    return max(peaks, key=lambda peak: (math.isnan(peak), peak))
-
-
-def line_lists(listed: tuple[NDArray[Any], ...]) -> tuple[Any, Any, Any]:
-    """Return the lists for :func:`restore_lines` in the types that its loop is compiled for."""
+def line_scales(listed: tuple[NDArray[Any], ...], count: int) -> Floats:
+    """Return each line's scale, given the lines with codes, those codes, and the still lines."""
     where, codes, still = listed
     if len(where) != len(codes):
         raise ValueError(f"{len(where)} lines came with {len(codes)} codes")
-    return readable(where, int32), readable(codes, int64), readable(still, int32)
+    lists = readable(where, int32), readable(codes, int64), readable(still, int32)
+    if not _line_scales(*lists, scales := np.empty(count, float32)):
+        raise ValueError(f"a scale's code is beyond {_LARGEST_CODE}, or its line does not exist")
+    return scales
+
+
+def restore_lines(
+    x: Floats, rows: int, width: int, listed: tuple[NDArray[Any], ...], offset: float
+) -> float:
+    """Scale a flat tensor in place by its :func:`line_scales`, and add an offset.
+
+    Return its new peak.
+    """
+    if rows * width < len(x):
+        raise ValueError(f"{rows} rows of {width} do not hold {len(x)} values")
+    scales = line_scales(listed, rows + width)
+
+    def restore(at: slice) -> float:
+        return _restore_lines(writable(x[at]), at.start, rows, width, scales, float(offset))
+
+    return max(parallel.in_pieces(restore, len(x), width), key=lambda x: (math.isnan(x), x))
 
 
 @inlined
@@ -158,20 +158,25 @@ def _line_codes(energies: Any, rows: int, size: int, noise: float, rule: Any) ->
     return *listed, factors, gain * across[0], moving * across[1]
 
 
-@compiled
-def restore_lines_loop(
-    x: Any, first: int, rows: int, width: int, where: Any, codes: Any, still: Any, offset: float
-) -> float:
-    """``x`` is the tensor from the value ``first`` on. Return -1 if a list is wrong."""
-    scales, peak = np.ones(rows + width, float32), full(int32(0))
+@brief
+def _line_scales(where: Any, codes: Any, still: Any, scales: Any) -> bool:
+    for i in range(len(scales)):
+        scales[i] = 1
     for i in range(len(where)):
         if not (0 <= where[i] < len(scales) and -_LARGEST_CODE <= codes[i] <= _LARGEST_CODE):
-            return -1
+            return False
         scales[where[i]] = _SCALES[_LARGEST_CODE + codes[i]]
     for line in still:
         if not 0 <= line < len(scales):
-            return -1
+            return False
         scales[line] = 0
+    return True
+
+
+@compiled
+def _restore_lines(x: Any, first: int, rows: int, width: int, scales: Any, offset: float) -> float:
+    """``x`` is the tensor from the value ``first`` on."""
+    peak = full(int32(0))
     for row in range(-(-len(x) // width)):
         start, factor = row * width, scales[first // width + row]
         length = min(width, len(x) - start)
