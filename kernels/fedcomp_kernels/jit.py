@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numpy.typing import NDArray
 
@@ -23,11 +24,14 @@ if numba.config.DISABLE_JIT:
 class _Dispatcher(CPUDispatcher):  # type: ignore[misc]
     """Gives read-only arrays the code for writable ones, so that each loop is compiled once."""
 
+    @global_compiler_lock  # type: ignore[untyped-decorator]
     def compile(self, signature: Any) -> Any:
-        general = tuple(map(_as_writable, signature))
+        general, given = tuple(map(_as_writable, signature)), tuple(signature)
         entry = super().compile(general)
-        if general != tuple(signature):
-            self._insert([kind._code for kind in signature], entry, False)  # noqa: SLF001
+        # Threads may all ask at once. A second entry would be ambiguous, and send every call here.
+        if given != general and given not in (known := vars(self).setdefault("_known", set())):
+            known.add(given)
+            self._insert([kind._code for kind in given], entry, False)  # noqa: SLF001
         return entry
 
 

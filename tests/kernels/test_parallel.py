@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fedcomp._flower import records
-from fedcomp_kernels import copying, cpu, parallel
+from fedcomp_kernels import copying, cpu, jit, parallel
 from helpers import assert_identical, normal
 
 LARGE = 2**30
@@ -78,6 +78,18 @@ def test_the_error_is_that_of_the_first_item_that_fails(kind):
 
     with pytest.raises(kind, match="item 3"):
         parallel.each(work, range(99), LARGE)
+
+
+def test_a_loop_that_threads_first_call_together_is_not_looked_up_again(monkeypatch):
+    @jit.compiled
+    def first(x):
+        return x[0]
+
+    x, barrier, compile_ = np.frombuffer(bytes([7]), np.uint8), threading.Barrier(4), first.compile
+    monkeypatch.setattr(first, "compile", lambda types: (barrier.wait(30), compile_(types))[1])
+    assert parallel.each(first, [x] * 4, LARGE) == [7] * 4
+    monkeypatch.setattr(first, "compile", None)
+    assert first(x) == 7
 
 
 @pytest.mark.parametrize("last", [1.0, np.nan, np.inf])
