@@ -21,7 +21,7 @@ from fedcomp._session.state_container import Buffer
 from fedcomp._spec import options
 from fedcomp_kernels import parallel
 
-_PIECE = 2**24
+_PIECE = 2**23
 _NO_SCOPE = "run"
 _NAME = re.compile(rf"({_NO_SCOPE}|[0-9a-f]{{16}})-([0-9a-f]{{16}})-([0-9a-f]{{16}})")
 # No hook runs when a run ends, so a file is removed once it has been left alone this long.

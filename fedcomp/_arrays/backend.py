@@ -19,7 +19,7 @@ from fedcomp_kernels.operands import (
     FloatingGrid,
     LineCodes,
     MagnitudeStats,
-    ReplySums,
+    ReplyProfile,
     Scaled,
     Segment,
     Sketched,
@@ -65,7 +65,9 @@ class Backend(Protocol):
         self, data: Any, scales: Any, bits: int, group: int, count: int, table: Floats | None, /
     ) -> Any: ...
 
-    def reply_sums(self, operands: Sequence[Any], widths: Sequence[int], /) -> list[ReplySums]: ...
+    def reply_sums(
+        self, operands: Sequence[Any], widths: Sequence[int], /
+    ) -> list[ReplyProfile]: ...
 
     def find_zeros(self, operands: Sequence[Any], /) -> list[NDArray[np.int32]]: ...
 

@@ -1,36 +1,13 @@
 """Sums over a reply and its update, taken in one pass wherever the tensors are."""
 
-import math
-from typing import NamedTuple
-
 import numpy as np
 
 from fedcomp_kernels import sketching
-from fedcomp_kernels.operands import ReplySums
+from fedcomp_kernels.operands import ReplyProfile
 
 from . import batches, lines, tensors
 from .backend import Backend
 from .tensors import Array, Model, Shape
-
-
-class ReplyProfile(NamedTuple):
-    """What decides how a tensor of a reply travels: a ``ReplySums``.
-
-    The last two have an item for each row, and then, unless it is a vector, for each column.
-    """
-
-    size: int
-    peak: float
-    low: float
-    high: float
-    spread: float
-    unchanged: int
-    zeros: int
-    kept_zeros: int
-    mass: float
-    energy: float
-    masses: Array
-    energies: Array
 
 
 def profiles(updates: Model) -> dict[str, ReplyProfile]:
@@ -40,7 +17,7 @@ def profiles(updates: Model) -> dict[str, ReplyProfile]:
         shapes = [tuple(updates[name].shape) for name in names]
         operands = [tensors.kernels_for(updates[name])[1] for name in names]
         found = kernels.reply_sums(operands, [lines.matrix_shape(shape)[1] for shape in shapes])
-        return list(map(_profile, found, shapes))
+        return list(map(_with_own_lines, found, shapes))
 
     doubles = {n: of_doubles(x, x) for n, x in updates.items() if tensors.dtype_of(x).itemsize > 4}
     others = {name: x for name, x in updates.items() if name not in doubles}
@@ -51,9 +28,11 @@ def profiles(updates: Model) -> dict[str, ReplyProfile]:
 def of_doubles(reply: Array, update: Array) -> ReplyProfile:
     """Profile a finite float64 reply and its update, which no kernel takes."""
     width = lines.matrix_shape(reply.shape)[1]
-    return _profile(sketching.sums_of(np.ravel(reply), np.ravel(update), width), reply.shape)
+    return _with_own_lines(sketching.sums_of(np.ravel(reply), np.ravel(update), width), reply.shape)
 
 
-def _profile(sums: ReplySums, shape: Shape) -> ReplyProfile:
-    end = lines.count(shape)
-    return ReplyProfile(math.prod(shape), *sums[:-1], sums.lines[0, :end], sums.lines[1, :end])
+def _with_own_lines(found: ReplyProfile, shape: Shape) -> ReplyProfile:
+    """A vector has only rows."""
+    if (end := lines.count(shape)) == len(found.masses):
+        return found
+    return found._replace(masses=found.masses[:end], energies=found.energies[:end])

@@ -14,7 +14,7 @@ import numpy as np
 
 from fedcomp._arrays import backend, batches, lines, tensors
 from fedcomp._arrays.backend import Backend
-from fedcomp._arrays.profile import ReplyProfile, profiles
+from fedcomp._arrays.profile import profiles
 from fedcomp._arrays.tensors import FLOAT32, Array, Shape, Tensor, TensorSpec
 from fedcomp._spec import arguments
 from fedcomp._spec.registry import register
@@ -22,7 +22,7 @@ from fedcomp._wire import independent, integers
 from fedcomp._wire.fields import expect_int, expect_list
 from fedcomp._wire.steps import finest_step, nearest_code, step_code, step_value
 from fedcomp_kernels.folding import ROWS
-from fedcomp_kernels.operands import LineCodes, Scaled, Sketched
+from fedcomp_kernels.operands import LineCodes, ReplyProfile, Scaled, Sketched
 
 from .base import Compressor, Parts
 from .context import EncodeContext

@@ -12,10 +12,6 @@ from fedcomp._arrays.tensors import Array
 from fedcomp._tuning import CONTENT
 from fedcomp_kernels.operands import Axis, ContentSums
 
-# A weight has neither half of its non-zeros, nor a few, below these multiples of their usual size.
-# In a spread about zero, the magnitude below which a share lies is in proportion to that share.
-_FAR = 1 / CONTENT.unevenness, 2 * CONTENT.small_share / CONTENT.unevenness
-
 
 class Content(NamedTuple):
     """What a finite float tensor's values show.
@@ -68,8 +64,13 @@ def examine(x: Array, earlier: LineScales | None = None) -> Content | None:
 
 
 def _sums(x: Array, stride: int | None = None) -> ContentSums:
+    """The sample shows whether half of the non-zeros, or a small share, lie far below the rest.
+
+    In a spread about zero, the magnitude below which a share lies is in proportion to that share.
+    """
     width, stride = lines.matrix_shape(x.shape)[1], stride or stride_for(x.shape)
-    return backend.cpu().content_sums(x.reshape(-1), width, CONTENT.shortest_line, stride, _FAR)
+    factors = 1 / CONTENT.unevenness, 2 * CONTENT.small_share / CONTENT.unevenness
+    return backend.cpu().content_sums(x.reshape(-1), width, CONTENT.shortest_line, stride, factors)
 
 
 def _axes(x: Array, sums: ContentSums) -> list[Axis]:

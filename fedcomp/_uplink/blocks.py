@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fedcomp._arrays import batches, lines, tensors
-from fedcomp._arrays.profile import ReplyProfile
 from fedcomp._arrays.tensors import FLOAT32, Array, Tensor
 from fedcomp._compressors.parts.normal_rounding import bits_for
 from fedcomp._tuning import CONTENT
+from fedcomp_kernels.operands import ReplyProfile
 
 # Whether each row is in the block, and whether each column is. A vector has one of each.
 Block: TypeAlias = list[Array]

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from fedcomp._arrays.profile import ReplyProfile
 from fedcomp._content.movement import is_nudge
 from fedcomp._control.plan import Treatment
 from fedcomp._tuning import CONTENT
+from fedcomp_kernels.operands import ReplyProfile
 
 from .fields import Base
 from .terms import TensorTerms

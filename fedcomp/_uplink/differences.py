@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedcomp._arrays import batches, tensors
-from fedcomp._arrays.profile import ReplyProfile, of_doubles, profiles
+from fedcomp._arrays.profile import of_doubles, profiles
 from fedcomp._arrays.tensors import Array, Model, Tensor
 from fedcomp._content.halves import as_loaded, looks_widened
 from fedcomp._lattice.tensor import Version
-from fedcomp_kernels.operands import Centres, Difference
+from fedcomp_kernels.operands import Centres, Difference, ReplyProfile
 
 
 def differences(

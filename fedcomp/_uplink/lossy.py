@@ -16,7 +16,7 @@ import numpy as np
 from fedcomp._arrays import backend, batches, lines, tensors
 from fedcomp._arrays.backend import Backend
 from fedcomp._arrays.lines import LineScales
-from fedcomp._arrays.profile import ReplyProfile, profiles
+from fedcomp._arrays.profile import profiles
 from fedcomp._arrays.tensors import FLOAT32, Array, Model, Shape, Tensor, TensorSpec
 from fedcomp._compressors.context import EncodeContext
 from fedcomp._compressors.sketch import Sketch, Source
@@ -26,7 +26,7 @@ from fedcomp._wire.bounds import read_bounds
 from fedcomp._wire.fields import PayloadError, expect, expect_list
 from fedcomp._wire.integers import add_multiples
 from fedcomp._wire.steps import finest_step, step_code, step_value
-from fedcomp_kernels.operands import Sketched
+from fedcomp_kernels.operands import ReplyProfile, Sketched
 
 from . import blocks
 from .fields import Change, read_where, write_where, write_zeros

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedcomp._arrays import batches, tensors
-from fedcomp._arrays.profile import ReplyProfile, profiles
+from fedcomp._arrays.profile import profiles
 from fedcomp._arrays.tensors import Array, Model, TensorSpec
 from fedcomp._compressors.base import Compressor, from_spec, small_ones_fetched
 from fedcomp._compressors.context import EncodeContext
@@ -24,6 +24,7 @@ from fedcomp._wire.bounds import write_bounds
 from fedcomp._wire.envelope import Kind, packed_length, seal
 from fedcomp._wire.layout import write_layout
 from fedcomp._wire.shorthand import shorten
+from fedcomp_kernels.operands import ReplyProfile
 
 from . import choice, clipping, exact, fine, lossy, method
 from .differences import differences

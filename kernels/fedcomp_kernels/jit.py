@@ -24,13 +24,15 @@ if numba.config.DISABLE_JIT:
 class _Dispatcher(CPUDispatcher):  # type: ignore[misc]
     """Gives read-only arrays the code for writable ones, so that each loop is compiled once."""
 
+    _known: frozenset[Any] = frozenset()
+
     @global_compiler_lock  # type: ignore[untyped-decorator]
     def compile(self, signature: Any) -> Any:
         general, given = tuple(map(_as_writable, signature)), tuple(signature)
         entry = super().compile(general)
         # Threads may all ask at once. A second entry would be ambiguous, and send every call here.
-        if given != general and given not in (known := vars(self).setdefault("_known", set())):
-            known.add(given)
+        if given != general and given not in self._known:
+            self._known = self._known | {given}
             self._insert([kind._code for kind in given], entry, False)  # noqa: SLF001
         return entry
 

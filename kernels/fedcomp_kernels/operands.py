@@ -57,7 +57,7 @@ class Difference:
         return len(self.values)
 
 
-class ReplySums(NamedTuple):
+class ReplyProfile(NamedTuple):
     """Sums over an operand, which is an update, and over the reply that it came from.
 
     The reply is a Difference's ``values``, or else the operand itself.
@@ -72,10 +72,11 @@ class ReplySums(NamedTuple):
         How many entries are zero in the update, in the reply, and in both.
     mass, energy
         The sums of the update's magnitudes and of its squares.
-    lines
+    masses, energies
         Those two sums, for each row and then for each column.
     """
 
+    size: int
     peak: float
     low: float
     high: float
@@ -85,7 +86,8 @@ class ReplySums(NamedTuple):
     kept_zeros: int
     mass: float
     energy: float
-    lines: NDArray[np.float64]
+    masses: NDArray[np.float64]
+    energies: NDArray[np.float64]
 
 
 class Axis(NamedTuple):

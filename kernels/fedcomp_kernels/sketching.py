@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import folding, reference
-from .operands import Difference, ReplySums, Scaled, Sparse
+from .operands import Difference, ReplyProfile, Scaled, Sparse
 from .reference import Floats, materialize
 
 
-def reply_sums(x: Any, width: int) -> ReplySums:
+def reply_sums(x: Any, width: int) -> ReplyProfile:
     return sums_of(materialize(x.values if isinstance(x, Difference) else x), materialize(x), width)
 
 
-def sums_of(reply: NDArray[Any], update: NDArray[Any], width: int) -> ReplySums:
+def sums_of(reply: NDArray[Any], update: NDArray[Any], width: int) -> ReplyProfile:
     """As :func:`reply_sums`, for two flat arrays, which may be float64."""
     sizes = np.zeros(-(-len(update) // width) * width)
     np.abs(update, out=sizes[: len(update)])
@@ -26,7 +26,8 @@ def sums_of(reply: NDArray[Any], update: NDArray[Any], width: int) -> ReplySums:
     masses = np.concatenate([matrix.sum(1), matrix.sum(0)])
     energies = np.concatenate([np.square(matrix, out=matrix).sum(1), matrix.sum(0)])
     is_still, is_zero = update == 0, reply == 0
-    return ReplySums(
+    return ReplyProfile(
+        len(update),
         max(-low, high),
         low,
         high,
@@ -36,7 +37,8 @@ def sums_of(reply: NDArray[Any], update: NDArray[Any], width: int) -> ReplySums:
         int((is_still & is_zero).sum()),
         float(masses[-width:].sum()),
         float(energies[-width:].sum()),
-        np.stack([masses, energies]),
+        masses,
+        energies,
     )
 
 

@@ -87,6 +87,18 @@ def store(_: Any, array: Any, start: Any, count: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Ask for an item to be brought into the cache. It may be past the array's end."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        data = context.make_array(array)(context, builder, args[0]).data
+        pointer = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        _call(builder, "prefetch.p0", ir.VoidType(), pointer, *map(_INT32, (0, 2, 1)))
+
+    return types.none(array, types.intp), emit
+
+
+@intrinsic
 def convert(_: Any, vector: Any, dtype: Any) -> Any:
     """As ``astype``, from signed integers or floats. A float must fit an integer's type."""
 
@@ -237,6 +249,7 @@ _binary([operator.ne], _comparison("!="), is_test=True)
 _binary([operator.gt], _comparison(">"), is_test=True)
 _binary([operator.ge], _comparison(">="), is_test=True)
 _binary([operator.le], _comparison("<="), is_test=True)
+_binary([operator.lt], _comparison("<"), is_test=True)
 type_callable(abs)(lambda _: lambda x: x if isinstance(x, Vector) and _is_float(x.dtype) else None)
 lower_builtin(abs, Vector)(lambda _, builder, __, args: _each_lane(builder, "fabs", args[0]))
 

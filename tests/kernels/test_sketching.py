@@ -20,8 +20,8 @@ def updates():
 
 
 def assert_sums(found, expected):
-    assert found[:3] + found[4:7] == expected[:3] + expected[4:7]
-    for name in "spread", "mass", "energy", "lines":
+    assert found[:4] + found[5:8] == expected[:4] + expected[5:8]
+    for name in "spread", "mass", "energy", "masses", "energies":
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), rtol=1e-4)
 
 

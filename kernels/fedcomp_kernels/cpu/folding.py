@@ -13,7 +13,7 @@ from fedcomp_kernels.jit import compiled, inlined, readable, writable
 from fedcomp_kernels.operands import Sketched, Sparse
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.sketching import in_segments
-from fedcomp_kernels.vectors import LANES, convert, full, load, rint, store, total, view
+from fedcomp_kernels.vectors import LANES, convert, full, load, prefetch, rint, store, total, view
 
 from .loops import append_beyond, noise_word
 from .reading import materialize
@@ -184,6 +184,7 @@ def _fold_tile(tile: Any, words: Any, x: Any, start: Any, width: Any, layout: An
         for at, place, length in _runs(len(x), columns, number, column, width):
             for i in range(0, length, LANES):
                 count, j = length - i, row + at + i
+                prefetch(x, place + i + _TILE)
                 values = _signed(load(x, place + i, count), load(words, at + i, count), number)
                 store(tile, j, count, load(tile, j, count) + values)
         if number >= slices - ROWS and number % 8 == 7:
@@ -305,6 +306,7 @@ def _add_run(x: Any, tile: Any, words: Any, number: Any, run: Any, scales: Any, 
         part, factor = min(length, width - column), scales[row]
         for i in range(0, part, LANES):
             count = part - i
+            prefetch(x, place + i + _TILE)
             values = _unfolded(tile, words, number, at + i, count) * factor
             values = values * load(scales, rows + column + i, count) + offset
             store(x, place + i, count, load(x, place + i, count) + values * weight)

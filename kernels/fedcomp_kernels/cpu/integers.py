@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fedcomp_kernels import parallel
 from fedcomp_kernels.jit import brief, compiled, inlined, readable, writable
 from fedcomp_kernels.reference import Floats
+from fedcomp_kernels.vectors import LANES, convert, floor, load, store, where
 
 from .loops import BLOCK, append_beyond
 
@@ -146,12 +147,19 @@ def _cell_moves(
     block, count, positions, changes = np.empty(BLOCK, int32), uint64(0), lists[0], lists[1]
     reach, bottom, top = limits
     for start in range(0, len(x), BLOCK):
-        values, old = x[start : start + BLOCK], held[start : start + BLOCK]
-        for i in range(len(values)):
-            new = _cell(values[i], step, has_zeros)
-            keeps_sign = ((new < 0) == (old[i] < 0)) & ~(has_zeros & ((new == 0) | (old[i] == 0)))
-            is_near = abs(values[i] / step - _centre(old[i], has_zeros)) < reach
-            may_stay = keeps_sign & is_near & (bottom < new) & (new < top)
-            block[i] = int32(0) if may_stay else int32(new - int32(old[i]))
-        count = append_beyond(0, block, len(values), first + start, positions, changes, count)
+        length = min(BLOCK, len(x) - start)
+        for i in range(0, length, LANES):
+            values = load(x, start + i, length - i)
+            old = convert(load(held, start + i, length - i), int32)
+            steps = values / step
+            new = convert(floor(min(max(steps, -_LARGEST), _LARGEST)), int32)
+            centre = convert(old, float32) + 0.5
+            new = where(values < 0, min(new, -1), new)
+            may_stay = (new ^ old) >= 0
+            if has_zeros:
+                new, centre = where(values > 0, new + 1, new), where(old > 0, centre - 1, centre)
+                may_stay = may_stay & (new != 0) & (old != 0)
+            may_stay = may_stay & (abs(steps - centre) < reach) & (new > bottom) & (new < top)
+            store(block, i, LANES, where(may_stay, old, new) - old)
+        count = append_beyond(0, block, length, first + start, positions, changes, count)
     return int(count)

@@ -12,7 +12,7 @@ from numpy import float32, float64, int32, int64
 
 from fedcomp_kernels import parallel
 from fedcomp_kernels.jit import compiled, inlined, readable
-from fedcomp_kernels.operands import ReplySums
+from fedcomp_kernels.operands import ReplyProfile
 from fedcomp_kernels.reference import Floats
 from fedcomp_kernels.vectors import (
     LANES,
@@ -36,11 +36,11 @@ _PIECE = 2048  # A longer row goes in pieces, whose sums float32 can hold well.
 _USUAL_UNIT = 2.0**-20
 
 
-def reply_sums(operands: Sequence[Any], widths: Sequence[int]) -> list[ReplySums]:
+def reply_sums(operands: Sequence[Any], widths: Sequence[int]) -> list[ReplyProfile]:
     found = []
     for x, width in zip(operands, widths, strict=True):
         lines = np.empty((2, -(-len(x) // width) + width))
-        found.append(ReplySums._make([*_reply_sums(*terms(x), width, lines), lines]))
+        found.append(ReplyProfile._make([len(x), *_reply_sums(*terms(x), width, lines), *lines]))
     return found
 
 
@@ -82,7 +82,7 @@ def _reply_sums(x: Any, base: Any, rule: Any, width: int, lines: Any) -> Any:
 def _sum_in_units(
     x: Any, base: Any, rule: Any, units: Any, width: int, room: Any, lines: Any
 ) -> Any:
-    """Return the numbers of a ReplySums, and the update's peak."""
+    """Return the numbers of a ReplyProfile that follow its size, and the update's peak."""
     height, masses, energies, unit = lines.shape[1] - width, room[0], room[1], units[1]
     origin, nothing = x[0], full(float32(0))  # Sums about a value nearby lose less to an offset.
     reply_scale, scale = float32(1 / units[0]), float32(1 / unit)

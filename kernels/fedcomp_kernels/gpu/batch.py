@@ -80,25 +80,27 @@ class Batch:
 
     def _row(self, x: Any) -> tuple[tuple[int, ...], tuple[float, ...]]:
         values, base = _parts(x)
+        first = self._address(values)
         if not isinstance(base, Centres):
             sign = x.sign if isinstance(x, Difference) else 0
-            return (self._address(values), self._address(base), len(x), 0, 0, 0, 0), (
-                sign,
-                *[0] * 4,
-            )
-        rows, columns = base.scales or (None, None)
-        addresses = map(self._address, (values, base.integers, rows, columns))
-        first, second, *scales = addresses
-        width = 0 if columns is None else len(columns)
-        return (first, second, len(x), *scales, width, base.has_zeros), (base.step, *base.ends)
+            return (first, self._address(base), values.numel(), 0, 0, 0, 0), (sign, 0, 0, 0, 0)
+        cells, scales = (
+            (self._address(base.integers), (base.integers if values is None else values).numel()),
+            (0, 0, 0),
+        )
+        if base.scales:
+            rows, columns = base.scales
+            scales = self._address(rows), self._address(columns), columns.numel()
+        return (first, *cells, *scales, base.has_zeros), (base.step, *base.ends)
 
     def _address(self, x: torch.Tensor | None) -> int:
         """Kernels load 16 bytes at a time."""
         if x is None:
             return 0
-        if x.data_ptr() % 16:
+        if (found := x.data_ptr()) % 16:
             self._copies.append(x := x.clone())
-        return x.data_ptr()
+            return x.data_ptr()
+        return found
 
 
 def batches(operands: Sequence[Any]) -> list[Batch]:
@@ -124,8 +126,10 @@ def starts_of(lengths: Any) -> NDArray[np.int64]:
 
 
 def views(buffer: torch.Tensor, starts: Any, lengths: Any) -> list[torch.Tensor]:
-    pairs = zip(np.asarray(starts).tolist(), np.asarray(lengths).tolist(), strict=False)
-    return [buffer.narrow(0, start, length) for start, length in pairs]
+    """Cut ascending runs out of a flat buffer, in one call."""
+    firsts = np.asarray(starts)[: len(lengths)]
+    cuts = np.stack([firsts, firsts + lengths], axis=1).reshape(-1)
+    return list(buffer[cuts[0] : cuts[-1]].split_with_sizes(np.diff(cuts).tolist())[::2])
 
 
 def magnitude_stats_all(operands: Sequence[Any]) -> list[MagnitudeStats]:
@@ -187,7 +191,10 @@ def _kind(x: Any) -> tuple[Any, ...]:
     values, base = _parts(x)
     base = base.integers if isinstance(base, Centres) else base
     via = getattr(tl, x.via.name) if isinstance(x, Difference) and x.via else None
-    types = (None if part is None else _TYPES[part.dtype] for part in (values, base))
+    types = (
+        None if values is None else _TYPES[values.dtype],
+        None if base is None else _TYPES[base.dtype],
+    )
     return (base if values is None else values).device, *types, via
 
 

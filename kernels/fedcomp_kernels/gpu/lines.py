@@ -1,5 +1,6 @@
 """Sums over the rows and columns of many operands, and scaling by them. See ``sketching``."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from fedcomp_kernels.operands import ReplySums, Scaled
+from fedcomp_kernels.operands import ReplyProfile, Scaled
 from fedcomp_kernels.reference import Floats
 
 from .batch import (
@@ -36,7 +37,7 @@ _HEIGHT, _WIDTH, _ROWS_AT_ONCE = tl.constexpr(64), tl.constexpr(128), tl.constex
 _TOTALS = tl.constexpr(5)
 
 
-def reply_sums(operands: Sequence[Any], widths: Sequence[int]) -> list[ReplySums]:
+def reply_sums(operands: Sequence[Any], widths: Sequence[int]) -> list[ReplyProfile]:
     found = batches(operands)
     layouts = [_Lines(batch, batch.own(widths)) for batch in found]
     results = iter(download(*(x for layout in layouts for x in layout.sum())))
@@ -74,16 +75,17 @@ class _Lines:
 
     def read(
         self, extremes: NDArray[np.int32], totals: NDArray[Any], lines: NDArray[Any]
-    ) -> Iterator[ReplySums]:
+    ) -> Iterator[ReplyProfile]:
         peaks, lows, highs = (extremes ^ (extremes >> 31 & 0x7FFFFFFF)).view(np.float32).T.tolist()
         with np.errstate(invalid="ignore"):
             spreads = np.maximum(totals[:, 1] - totals[:, 0] ** 2 / self._batch.lengths, 0).tolist()
         counts, starts, lines = totals[:, 2:].astype(int).tolist(), self._starts, lines.T.copy()
         sums = (np.add.reduceat(lines, starts[:-1], axis=1).T / 2).tolist()  # Each is there twice.
-        for i, own in enumerate(np.split(lines, starts[1:-1], axis=1)):
-            yield ReplySums._make(
-                [peaks[i], -lows[i], highs[i], spreads[i], *counts[i], *sums[i], own]
-            )
+        masses, energies = lines
+        runs = itertools.starmap(slice, itertools.pairwise(starts.tolist()))
+        for i, (size, own) in enumerate(zip(self._batch.lengths.tolist(), runs, strict=True)):
+            numbers = size, peaks[i], -lows[i], highs[i], spreads[i], *counts[i], *sums[i]
+            yield ReplyProfile._make([*numbers, masses[own], energies[own]])
 
 
 def scale_lines(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedcomp_kernels.copying import copy_all
 
 # Copies go through pinned memory, which torch reuses, in pieces of about this many bytes.
-_PIECE = 2**26
+_PIECE = 2**28
 _ALIGNMENT = 16
 
 
@@ -45,14 +45,11 @@ def fetch(tensors: Sequence[torch.Tensor]) -> list[NDArray[np.uint8]]:
     found = [joined[start : start + x.nbytes] for x, start in zip(tensors, starts, strict=False)]
     kinds = defaultdict(list)
     for x, target in zip(tensors, found, strict=True):
-        kinds[x.device, x.dtype].append((x.reshape(-1), target))
+        kinds[x.device, x.dtype].append((x if x.ndim == 1 else x.reshape(-1), target))
     for (_, dtype), pairs in kinds.items():
         for parts in _pieces([len(target) for _, target in pairs], dtype.itemsize):
-            sources = (
-                pairs[i][0][part.start // dtype.itemsize : part.stop // dtype.itemsize]
-                for i, part, _ in parts
-            )
-            (data,) = download(torch.cat(list(sources)).view(torch.uint8))
+            sources = [_part(pairs[i][0], part) for i, part, _ in parts]
+            (data,) = download(torch.cat(sources).view(torch.uint8))
             copy_all([(pairs[i][1][part], data[within]) for i, part, within in parts])
     return found
 
@@ -74,6 +71,12 @@ def place(arrays: Sequence[NDArray[Any]], device: Any) -> list[torch.Tensor]:
         views[x.dtype].narrow(0, start // x.itemsize, len(x))
         for x, start in zip(arrays, starts, strict=False)
     ]
+
+
+def _part(x: torch.Tensor, run: slice) -> torch.Tensor:
+    """Return the values in a run of a flat tensor's bytes. Slicing is slow, and seldom needed."""
+    is_whole = run.stop - run.start == x.nbytes
+    return x if is_whole else x[run.start // x.itemsize : run.stop // x.itemsize]
 
 
 def _aligned_starts(sizes: Sequence[int]) -> list[int]:
