@@ -101,8 +101,11 @@ class LatticeTensor:
 
     def predict(self, lattice: Lattice) -> Array:
         """Return a fresh, wide copy of the integers, rescaled if the lattice is another."""
-        integers = self.integers if lattice == self.lattice else lattice.integers(self.values())
-        return integers.astype(lattice.wide_type(self.tensor_spec.dtype))
+        wide = lattice.wide_type(self.tensor_spec.dtype)
+        if lattice == self.lattice:
+            return self.integers.astype(wide)
+        # Only the exact lattice's integers may be a view.
+        return lattice.integers(self.values()).astype(wide, copy=lattice == EXACT)
 
     def write(self) -> Any:
         """Code all the integers. On the exact lattice, that is ``raw``'s parts or ``[frames]``."""

@@ -16,7 +16,7 @@ from fedcomp._lattice.lattices import Range
 from fedcomp._wire.fields import Norm
 from fedcomp._wire.integers import read_positions, write_sparse
 from fedcomp_kernels import parallel
-from fedcomp_kernels.operands import Sketched
+from fedcomp_kernels.operands import FAR_FROM_OVERFLOW, Sketched
 
 UNCHANGED: list[Any] = []
 LONGEST_PARTITION = 40
@@ -86,6 +86,13 @@ class Change(NamedTuple):
         if self.positions is not None:
             values[self.positions] = np.clip(self.values, *self.within or (-math.inf, math.inf))
         return values
+
+    @property
+    def is_surely_finite(self) -> bool:
+        """Whether it can go onto any tensor that may be rounded. A sketch is not expanded."""
+        if isinstance(self.update, Sketched):
+            return backend.cpu().is_surely_finite(self.update)
+        return tensors.peak(self.update) < FAR_FROM_OVERFLOW
 
     def add_to(self, total: Array, weight: float) -> None:
         """Add a multiple of a float32 update to a sum."""

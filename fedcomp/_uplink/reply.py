@@ -39,10 +39,10 @@ class LazyTensor(NamedTuple):
 def checked_update(
     upload: Upload, sent: Publication, node: int, norm: float | None, summand: Summand | None
 ) -> dict[str, LazyTensor]:
-    """Decode each tensor now, since a failure inside the strategy would end the run.
+    """Check each tensor now, since a failure inside the strategy would end the run.
 
     An update that is longer than ``norm`` is scaled back to it. Otherwise updates are added to the
-    ``summand``'s mean as they are decoded.
+    ``summand``'s mean as they are checked.
     """
     plans, server = sent.plan.tensors, sent.exact
     if _mostly_undoes(upload, sent):
@@ -59,12 +59,14 @@ def checked_update(
 
     def examine(name: str) -> bool:
         """Return whether it was summed."""
-        if summand and not norm and _can_be_summed(upload, sent, name):
+        if _is_an_update(upload, sent, name):
             change = upload.change(name) if upload.fields[name].treatment else None
-            if not change or change.positions is None:
-                with reading(f"tensor {name!r}"):
+            with reading(f"tensor {name!r}"):
+                if summand and not norm and (not change or change.positions is None):
                     summand.mean.add(name, change, summand)
-                return True
+                    return True
+                if not change or change.is_surely_finite:
+                    return False
         values = decode(name)
         if values.nbytes <= _KEPT_BYTES:
             kept[name] = values
@@ -95,8 +97,8 @@ def checked_values(upload: Upload) -> dict[str, LazyTensor]:
     }
 
 
-def _can_be_summed(upload: Upload, sent: Publication, name: str) -> bool:
-    """Whether it is the server's tensor plus a float32 update, if it has changed at all."""
+def _is_an_update(upload: Upload, sent: Publication, name: str) -> bool:
+    """Whether it is a finite tensor of the server's plus a float32 update, or else unchanged."""
     field = upload.fields[name]
     return (
         field.base is Base.SERVER

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 # The length of the runs that `gather` samples.
 RUN = 256
+# Two float32 values below this have a finite sum, with room to spare.
+FAR_FROM_OVERFLOW = 2.0**120
 
 
 @dataclass(eq=False, slots=True)

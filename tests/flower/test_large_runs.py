@@ -6,12 +6,14 @@ from flwr.app import Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
 import fedcomp
+from fedcomp._compressors import sketch
 from fedcomp._downlink import changes
 from fedcomp._flower import records
 from fedcomp._session import loop, matching
 from fedcomp._uplink.reader import Upload
 from fedcomp._wire import envelope
 from fedcomp_client import spill, storage
+from fedcomp_kernels import cpu
 from helpers import assert_same_model, drift, normal, relative_error, small_model
 from lab import FIRST, Lab, exchange
 
@@ -50,6 +52,40 @@ def test_summing_replies_on_arrival_gives_flowers_own_mean(kind, monkeypatch):
         # Only the very largest weights differ, where single replies were kept within their range.
         is_off = abs(found[name] - x) > (1e-4 if kind is flower.FedAdam else 1e-7)
         assert is_off.sum() <= 2 * (name == "layer.weight")
+
+
+class ReadingFedAvg(flower.FedAvg):
+    def aggregate_train(self, server_round, replies):
+        return super().aggregate_train(server_round, replies)
+
+
+@pytest.mark.parametrize(("kind", "times"), [(flower.FedAvg, 0), (ReadingFedAvg, 1)])
+def test_a_sketch_is_written_out_only_when_it_is_read(kind, times, monkeypatch):
+    expanded, lab, start = count_calls(monkeypatch, cpu, "expand"), Lab(), small_model()
+    counts = []
+    for rounds in 2, 3:
+        lab.run(start, rounds, kind(fraction_evaluate=0), seed=0, aggregation="mean")
+        counts.append(len(expanded) - sum(counts))
+    assert counts[1] - counts[0] == 3 * times
+
+
+@pytest.mark.parametrize("kind", [flower.FedAvg, ReadingFedAvg])
+def test_a_sketch_that_overflows_is_dropped_and_leaves_no_trace(kind, monkeypatch):
+    def spoil(message, context, call_next):
+        with monkeypatch.context() as patch:
+            if context.node_config["partition-id"] == 1 and len(lab.seen[1]) == 1:
+                patch.setattr(sketch, "nearest_code", lambda _: 0x7F7F)  # The largest gain.
+            return call_next(message, context)
+
+    def train(model, client, call):
+        return {"w": model["w"] + (-1 if client == 1 else 1) * drift}
+
+    start, drift = normal(200, 200, scale=0.1), normal(200, 200, seed=1, scale=0.002)
+    lab = Lab(train, mods=[spoil, fedcomp.compression_mod])
+    lab.run({"w": start}, 2, kind(fraction_evaluate=0), seed=0, aggregation="mean")
+    moves = np.diff([model["w"] for model in lab.models], axis=0)
+    shares = [np.vdot(move, drift) / np.vdot(drift, drift) for move in moves]
+    assert shares == pytest.approx([1 / 3, 1], abs=0.03)
 
 
 def test_a_stale_client_is_served_from_a_few_summed_spans(monkeypatch):

@@ -33,7 +33,7 @@ from .reading import find_zeros, materialize
 from .relations import all_near, all_whole, common_total, has_two_values
 from .response import errors_and_move, regress, relative_error
 from .scaling import scale_lines, take_outliers
-from .sketch_reader import add_sketched, expand
+from .sketch_reader import add_sketched, expand, is_surely_finite
 from .sums import change_sums, reply_sums
 from .updates import add_mean, add_weighted, add_within
 from .whitening import line_codes, restore_lines
@@ -64,6 +64,7 @@ __all__ = [
     "fold_and_round",
     "gather",
     "has_two_values",
+    "is_surely_finite",
     "largest",
     "line_codes",
     "magnitude_stats_all",

@@ -45,8 +45,8 @@ def add_multiples_at(
 
 def cells(x: Floats, step: float, has_zeros: bool) -> NDArray[np.int32]:
     """Return ``floor(x / step)``. With ``has_zeros``, add 1 wherever ``x`` is positive."""
-    integers = np.empty(len(x), int32)
-    _cells(readable(x, float32), float32(step), has_zeros, integers)
+    x, integers = readable(x, float32), np.empty(len(x), int32)
+    parallel.in_pieces(lambda at: _cells(x[at], float32(step), has_zeros, integers[at]), len(x))
     return integers
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy import float32, int8, int32, int64
 
 from fedcomp_kernels.folding import ROWS
-from fedcomp_kernels.jit import brief, readable, writable
-from fedcomp_kernels.operands import Sketched
+from fedcomp_kernels.jit import brief, readable
+from fedcomp_kernels.operands import FAR_FROM_OVERFLOW, Sketched
 from fedcomp_kernels.reference import Floats
 
 from .folding import add_unfolded, unfold
@@ -18,7 +18,6 @@ from .whitening import line_scales, restore_lines
 
 # Nothing that is worked out from sums of one byte exceeds this multiple of their gain.
 _LARGEST_UNFOLDED = ROWS * 2**7
-_SAFE = 2.0**120
 
 
 def expand(x: Sketched) -> Floats:
@@ -32,32 +31,42 @@ def expand(x: Sketched) -> Floats:
     return values
 
 
+def is_surely_finite(x: Sketched) -> bool:
+    """Whether :func:`expand` would give values far from overflow. This takes next to no time."""
+    return _checked(x)[0]
+
+
 def add_sketched(total: Floats, x: Sketched, weight: float) -> None:
     """As ``add_weighted`` of :func:`expand`, but for the last bits at the outliers."""
-    at, levels = readable(x.outliers[0], int32), readable(x.outliers[1], int64)
-    fits = len(at) == len(levels) and not (len(at) and at[-1] >= x.size)
-    if not (fits and len(total) == x.size <= x.rows * x.width):
-        raise ValueError(f"a sketch's parts do not fit {len(total)} values")
-    scales, step = line_scales(x.lines, x.rows + x.width), float(x.outliers[2])
-    if x.sums.dtype != int8 or not _is_surely_finite(float(x.gain), levels, step, scales):
+    is_safe, scales, outliers = _checked(x)
+    if not is_safe or len(total) != x.size:  # A sum could hide what those two refuse.
         add_weighted(total, expand(x), weight)
         return
     kept = None if x.zeros is None else total[x.zeros]
     add_unfolded(total, weight, x, scales)
-    _add_outliers(writable(total), float(weight), at, levels, step, scales, x.rows, x.width)
+    _add_outliers(total, float(weight), *outliers, scales, x.rows, x.width)
     if kept is not None:
         total[x.zeros] = kept
 
 
+def _checked(x: Sketched) -> tuple[bool, Floats, tuple[Any, Any, float]]:
+    """Return :func:`is_surely_finite`, the lines' scales, and the outliers as loops take them."""
+    at, levels, step = readable(x.outliers[0], int32), readable(x.outliers[1], int64), x.outliers[2]
+    fits = len(at) == len(levels) and not (len(at) and at[-1] >= x.size)
+    scales = line_scales(x.lines, x.rows + x.width)
+    is_usual = fits and x.size <= x.rows * x.width and x.sums.dtype == int8
+    is_safe = is_usual and _bound(float(x.gain), levels, float(step), scales) < FAR_FROM_OVERFLOW
+    return is_safe, scales, (at, levels, float(step))
+
+
 @brief
-def _is_surely_finite(gain: float, levels: Any, step: float, scales: Any) -> bool:
-    """A sum would hide a value that overflows, which :func:`expand` must refuse."""
+def _bound(gain: float, levels: Any, step: float, scales: Any) -> float:
     level, scale = 0.0, float32(1)
     for found in levels:
         level = max(level, abs(np.float64(found)))
     for found in scales:
         scale = max(scale, found)
-    return bool((_LARGEST_UNFOLDED * gain + level * step) * scale * scale < _SAFE)
+    return float((_LARGEST_UNFOLDED * gain + level * step) * scale * scale)
 
 
 @brief
