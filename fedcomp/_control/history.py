@@ -141,11 +141,10 @@ class TensorHistory(msgspec.Struct, frozen=True):
         steps: float | Array = 0
         if isinstance(lattice := sent.lattice, Cells):
             steps = lattice.step * (lattice.scales.sample(stride) if lattice.scales else 1)
-        old, new = (tensors.widen(x).reshape(-1) for x in (before.values, self.values))
-        published = tensors.widen(sent.strided(stride))
+        old, new, given = before.values.reshape(-1), self.values.reshape(-1), sent.strided(stride)
         # All are scaled alike, so that float32 can hold them however small they are.
         unit = 2.0 ** math.frexp(self.move.size)[1]
-        probe = Probe(*backend.cpu().errors_and_move(old, new, stride, published, steps, unit))
+        probe = Probe(*backend.cpu().errors_and_move(old, new, stride, given, steps, unit))
         mean, standard_error = measure(probe, self.probe)
         response = self.response.followed_by(Estimate(mean / share, standard_error / share))
         first = self.first_download if before.move else (before.values, sent)

@@ -1,5 +1,6 @@
 """The CPU's fused passes against plain NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -126,6 +127,17 @@ def test_a_common_total_is_found_along_its_own_axis_only(axis):
     lines = [(3, 20), (4, 5), (5, 1)]
     found = [cpu.common_total(x.reshape(-1), *line, 1e-5) for line in lines]
     assert found == [pytest.approx(2) if i == axis else None for i in range(3)]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize("stride", [1, 7])
+def test_a_samples_errors_and_its_move(dtype, stride):
+    old, new = normal(5001).astype(dtype), normal(5001, seed=1)
+    start = old[::stride].astype(float)
+    sent = (start + 0.125).astype(np.float32)
+    expected = [(np.floor(start * 4) + 0.5) / 4 - start, sent - start, new[::stride] - start]
+    found = cpu.errors_and_move(old, new, stride, sent, 0.25, 2.0)
+    assert_identical(found, np.float32(expected) / 2)
 
 
 def test_a_regression_is_that_of_least_squares():

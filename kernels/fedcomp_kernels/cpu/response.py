@@ -51,8 +51,10 @@ def errors_and_move(
     each, count = readable(np.array(steps, ndmin=1, copy=None), float64), -(-len(old) // stride)
     if len(old) != len(new) or len(sent) != count or len(each) not in (1, count):
         raise ValueError(f"{len(old)} and {len(new)} values do not match a sample of {len(sent)}")
-    kind, rows = np.result_type(old, sent, new).type, np.empty((3, count), float32)
-    both = readable(old, kind), readable(new, kind)
+    kind: Any = float64 if 8 in (old.itemsize, new.itemsize, sent.itemsize) else float32
+    if not old.dtype == new.dtype == kind:  # Convert only the sample.
+        old, new, stride = old[::stride], new[::stride], 1
+    both, rows = (readable(old, kind), readable(new, kind)), np.empty((3, count), float32)
     _errors_and_move(both, stride, readable(sent, kind), each, unit, rows)
     return rows
 

@@ -80,18 +80,15 @@ class Batch:
 
     def _row(self, x: Any) -> tuple[tuple[int, ...], tuple[float, ...]]:
         values, base = _parts(x)
-        first = self._address(values)
+        first, length = self._address(values), (base.integers if values is None else values).numel()
         if not isinstance(base, Centres):
             sign = x.sign if isinstance(x, Difference) else 0
-            return (first, self._address(base), values.numel(), 0, 0, 0, 0), (sign, 0, 0, 0, 0)
-        cells, scales = (
-            (self._address(base.integers), (base.integers if values is None else values).numel()),
-            (0, 0, 0),
-        )
+            return (first, self._address(base), length, 0, 0, 0, 0), (sign, 0, 0, 0, 0)
+        second, scales = self._address(base.integers), (0, 0, 0)
         if base.scales:
             rows, columns = base.scales
             scales = self._address(rows), self._address(columns), columns.numel()
-        return (first, *cells, *scales, base.has_zeros), (base.step, *base.ends)
+        return (first, second, length, *scales, base.has_zeros), (base.step, *base.ends)
 
     def _address(self, x: torch.Tensor | None) -> int:
         """Kernels load 16 bytes at a time."""
