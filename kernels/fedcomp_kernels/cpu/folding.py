@@ -145,8 +145,11 @@ def _new_tile() -> Any:
 
 
 @inlined
-def _draw_signs(words: Any, width: Any, index: Any, first: Any, second: Any) -> None:
-    for i in range(width):
+def _draw_signs(words: Any, number: Any, start: Any, width: Any, layout: Any) -> None:
+    """Draw new words for a tile's columns, if this slice is the first to need them."""
+    columns, _, first, second = layout
+    index = number // SIGNS_IN_A_WORD * columns + start
+    for i in range(0 if number % SIGNS_IN_A_WORD else width):
         word = noise_word(index + i, first, second)
         words[i] = word ^ (word >> uint32(16))
 
@@ -172,11 +175,10 @@ def _runs(count: Any, columns: Any, number: Any, column: Any, width: Any) -> Any
 @inlined
 def _fold_tile(tile: Any, words: Any, x: Any, start: Any, width: Any, layout: Any) -> None:
     """Add up the slices and mix the rows, each eight as soon as they are whole and in cache."""
-    columns, offsets, first, second = layout
+    columns, offsets, _, _ = layout
     slices = -(-len(offsets) // ROWS) * ROWS
     for number in range(slices):
-        if number % SIGNS_IN_A_WORD == 0:
-            _draw_signs(words, width, number // SIGNS_IN_A_WORD * columns + start, first, second)
+        _draw_signs(words, number, start, width, layout)
         row = number % ROWS * _TILE_STRIDE
         for i in range(0, width if number < ROWS else 0, LANES):
             store(tile, row + i, LANES, full(float32(0)))
@@ -266,15 +268,13 @@ def _unfolded(tile: Any, words: Any, number: Any, at: Any, count: Any) -> Any:
 @compiled
 def _unfold(gain: float, sums: Any, x: Any, low: int, high: int, columns: int, halves: Any) -> None:
     tile, words = _new_tile(), np.empty(_TILE, uint32)
-    _, offsets, first, second = _layout(len(x), columns, halves)
+    layout = _layout(len(x), columns, halves)
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
         _unfold_tile(tile, sums, gain, start, width, columns)
-        for number in range(len(offsets)):
-            if number % SIGNS_IN_A_WORD == 0:
-                index = number // SIGNS_IN_A_WORD * columns + start
-                _draw_signs(words, width, index, first, second)
-            for at, place, length in _runs(len(x), columns, number, start + offsets[number], width):
+        for number, shift in enumerate(layout[1]):
+            _draw_signs(words, number, start, width, layout)
+            for at, place, length in _runs(len(x), columns, number, start + shift, width):
                 for i in range(0, length, LANES):
                     count = length - i
                     store(x, place + i, count, _unfolded(tile, words, number, at + i, count))
@@ -285,15 +285,13 @@ def _add_unfolded(
     x: Any, sums: Any, scales: Any, terms: Any, low: int, high: int, columns: int, halves: Any
 ) -> None:
     tile, words, gain = _new_tile(), np.empty(_TILE, uint32), terms[1]
-    _, offsets, first, second = _layout(len(x), columns, halves)
+    layout = _layout(len(x), columns, halves)
     for start in range(low, high, _TILE):
         width = min(_TILE, high - start)
         _unfold_tile(tile, sums, gain, start, width, columns)
-        for number in range(len(offsets)):
-            if number % SIGNS_IN_A_WORD == 0:
-                index = number // SIGNS_IN_A_WORD * columns + start
-                _draw_signs(words, width, index, first, second)
-            for run in _runs(len(x), columns, number, start + offsets[number], width):
+        for number, shift in enumerate(layout[1]):
+            _draw_signs(words, number, start, width, layout)
+            for run in _runs(len(x), columns, number, start + shift, width):
                 _add_run(x, tile, words, number, run, scales, terms)
 
 
