@@ -186,7 +186,6 @@ def _fold_tile(tile: Any, words: Any, x: Any, start: Any, width: Any, layout: An
         for at, place, length in _runs(len(x), columns, number, column, width):
             for i in range(0, length, LANES):
                 count, j = length - i, row + at + i
-                prefetch(x, place + i + _TILE)
                 values = _signed(load(x, place + i, count), load(words, at + i, count), number)
                 store(tile, j, count, load(tile, j, count) + values)
         if number >= slices - ROWS and number % 8 == 7:
